@@ -1,0 +1,152 @@
+//! What a device implements. A [`Compiler`] needs no device, so a plan can be built for another machine.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::compile::{Buffer, Home, Step, Traits};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::expr::Expr;
+use crate::kernel::BufferId;
+use crate::module::{Artifact, Call, Source};
+use crate::options::{Heur, Options};
+
+/// How one engine would run one step.
+#[derive(Clone, Debug)]
+pub(crate) struct Recipe {
+    first_local: usize,
+    /// Buffers of its own. Their ids follow the program's, until the plan numbers them anew.
+    pub locals: Vec<Buffer>,
+    pub calls: Vec<Call>,
+    /// The functions that the calls name.
+    pub sources: Vec<Source>,
+}
+
+impl Recipe {
+    /// An empty recipe for a step of a program that has these buffers.
+    pub fn new(buffers: &[Buffer]) -> Self {
+        Self { first_local: buffers.len(), locals: Vec::new(), calls: Vec::new(), sources: Vec::new() }
+    }
+
+    /// Adds scratch memory, or with `Home::Derived` a packed copy of constants.
+    pub fn local(&mut self, dtype: DType, elements: Expr, home: Home) -> BufferId {
+        self.locals.push(Buffer { dtype, elements, home, constant: home == Home::Derived });
+        BufferId((self.first_local + self.locals.len() - 1) as u32)
+    }
+}
+
+/// An engine that a heuristic mode offers for a step.
+#[derive(Clone, Debug)]
+pub(crate) struct Candidate {
+    /// The family, which filters name: `generated`, `cublaslt`, `cudnn`, `matrixmultiply`, `interpreter`.
+    pub engine: &'static str,
+    /// Its schedule or algorithm, for people. With `engine`, it tells candidates apart.
+    pub detail: String,
+    /// Whether it gives the same bits run after run.
+    pub deterministic: bool,
+    /// How it runs, or why it refuses the step.
+    pub recipe: Result<Recipe, String>,
+}
+
+/// Turns steps into code for one target.
+pub(crate) trait Compiler: Send + Sync {
+    /// The name of the target: `sm_90`, `x86-64-v3`.
+    fn target(&self) -> &str;
+
+    /// All else that changes the code: versions of compilers and libraries, and the device's properties.
+    /// It starts no process, since a hit in the disk cache needs it.
+    fn toolchain(&self) -> String;
+
+    fn traits(&self) -> Traits;
+
+    /// The candidates of one mode, best first. `B` holds those of `A` and more; `FALLBACK` has one that builds.
+    fn candidates(&self, step: &Step, buffers: &[Buffer], mode: Heur, options: &Options) -> Vec<Candidate>;
+
+    /// Compiles distinct functions, in parallel.
+    fn compile(&self, sources: &[Source]) -> Result<Vec<Artifact>>;
+}
+
+/// A queue of work on a device: a `CUstream`. The CPU has none, and ignores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawStream(pub usize);
+
+/// An allocation, aligned to 256 bytes. Dropping it frees it once the device has finished with it.
+pub(crate) trait Memory: Send + Sync {
+    fn address(&self) -> usize;
+
+    /// Notes that work which uses this memory is about to be enqueued on `stream`.
+    fn used_on(&self, _stream: RawStream) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What one execution gives its calls.
+#[derive(Clone, Copy)]
+pub(crate) struct Frame<'a> {
+    /// The address of each buffer, by id.
+    pub addresses: &'a [usize],
+    pub symbols: &'a [i64],
+    pub stream: RawStream,
+}
+
+/// Calls that are ready to run. Dropping it unloads their code once the device has finished with it.
+pub(crate) trait Loaded: Send + Sync {
+    /// Runs, or enqueues, these calls in order. Any number of threads may do so at once.
+    ///
+    /// # Safety
+    /// The symbols meet the program's guards. Each buffer is as large as it declares and stays alive
+    /// until the work is done, and one that is written overlaps no other that is in use.
+    unsafe fn launch(&self, calls: Range<usize>, frame: Frame<'_>) -> Result<()>;
+}
+
+/// One device.
+pub(crate) trait Backend: Any + Send + Sync {
+    /// For people: `cpu (x86-64-v3, 2 threads)`.
+    fn describe(&self) -> String;
+
+    /// Whether the host can use its addresses, and its work is done when `launch` returns.
+    fn is_host(&self) -> bool;
+
+    fn compiler(&self) -> Arc<dyn Compiler>;
+
+    /// Checks that code for `target` runs here.
+    fn accepts(&self, target: &str) -> Result<()>;
+
+    /// Loads the code and makes libraries' descriptors. It needs no compiler. `name` is the plan's,
+    /// for profilers and for faults.
+    ///
+    /// # Safety
+    /// The artifacts and the calls came from a [`Compiler`] for a target that this device accepts.
+    unsafe fn load(&self, name: &str, artifacts: &[Artifact], calls: &[Call]) -> Result<Box<dyn Loaded>>;
+
+    /// The stream that work goes to unless the caller names another.
+    fn stream(&self) -> RawStream;
+
+    /// Memory for use on `stream`. It holds any bytes, but none that are uninitialised to the host.
+    fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Box<dyn Memory>>;
+
+    /// Copies to the device, in order on its stream. `from` may be reused at once.
+    ///
+    /// # Safety
+    /// `to` is device memory with room for `from`, that nothing else is using.
+    unsafe fn upload(&self, from: &[u8], to: usize) -> Result<()>;
+
+    /// Copies from the device after the work on its stream, and waits.
+    ///
+    /// # Safety
+    /// `from` is device memory that holds `to.len()` bytes.
+    unsafe fn download(&self, from: usize, to: &mut [u8]) -> Result<()>;
+
+    /// Sets bytes to zero, in order on the device's stream.
+    ///
+    /// # Safety
+    /// `to` is device memory of at least `bytes`, that nothing else is using.
+    unsafe fn zero(&self, to: usize, bytes: usize) -> Result<()>;
+
+    /// Waits for `stream`. A fault in its work is an error that names the plans that ran.
+    fn synchronize(&self, stream: RawStream) -> Result<()>;
+
+    /// Milliseconds that the device spends on what `work` enqueues on the device's stream.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<f64>;
+}

@@ -1,0 +1,225 @@
+//! Element types, and single values of them.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DType {
+    /// One byte. Any byte but zero reads as true.
+    Bool,
+    /// 8-bit unsigned integer.
+    U8,
+    /// 8-bit signed integer.
+    I8,
+    /// 32-bit unsigned integer.
+    U32,
+    /// 32-bit signed integer.
+    I32,
+    /// 64-bit signed integer.
+    I64,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+    /// IEEE single precision.
+    F32,
+    /// IEEE double precision.
+    F64,
+}
+
+impl DType {
+    /// The width of one stored element.
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::Bool | Self::U8 | Self::I8 => 8,
+            Self::F16 | Self::BF16 => 16,
+            Self::U32 | Self::I32 | Self::F32 => 32,
+            Self::I64 | Self::F64 => 64,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    pub(crate) const fn bytes(self) -> usize {
+        self.bits() / 8
+    }
+
+    pub(crate) const fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
+    /// The type in which a kernel holds values that are stored as `self`.
+    pub(crate) const fn compute(self) -> Self {
+        if self.is_half() { Self::F32 } else { self }
+    }
+
+    /// The least and the greatest value: the infinities, for a float.
+    pub(crate) fn range(self) -> (Scalar, Scalar) {
+        let ints = |low: i64, high: i64| (Scalar::Int(low), Scalar::Int(high));
+        match self {
+            Self::Bool => ints(0, 1),
+            Self::U8 => ints(0, 255),
+            Self::I8 => ints(-128, 127),
+            Self::U32 => ints(0, u32::MAX.into()),
+            Self::I32 => ints(i32::MIN.into(), i32::MAX.into()),
+            Self::I64 => ints(i64::MIN, i64::MAX),
+            _ => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
+        }
+    }
+
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
+            Self::Bool => "bool",
+            Self::U8 => "u8",
+            Self::I8 => "i8",
+            Self::U32 => "u32",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that tensors hold. It is implemented for one type of each [`DType`], and is sealed.
+pub trait Element: Copy + Default + Send + Sync + bytemuck::NoUninit + sealed::Sealed + 'static {
+    /// The matching data type.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(bool => Bool, u8 => U8, i8 => I8, u32 => U32, i32 => I32, i64 => I64);
+elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+
+/// One value of any type: `Int` for integers and booleans. Floats compare by their bits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Scalar {
+    Int(i64),
+    Float(f64),
+}
+
+impl Scalar {
+    pub(crate) fn as_f64(self) -> f64 {
+        match self {
+            Self::Int(int) => int as f64,
+            Self::Float(float) => float,
+        }
+    }
+
+    pub(crate) fn as_i64(self) -> i64 {
+        match self {
+            Self::Int(int) => int,
+            Self::Float(float) => float as i64,
+        }
+    }
+
+    /// The meaning of every cast. Integers wrap. A float goes to an integer towards zero and
+    /// saturates, NaN giving 0. Half types are reached through f32.
+    pub(crate) fn cast(self, to: DType) -> Self {
+        let single = || match self {
+            Self::Int(int) => int as f32,
+            Self::Float(float) => float as f32,
+        };
+        match (self, to) {
+            (_, DType::Bool) => Self::Int((self.as_f64() != 0.0).into()),
+            (_, DType::F64) => Self::Float(self.as_f64()),
+            (_, DType::F32) => Self::Float(single().into()),
+            (_, DType::F16) => Self::Float(f16::from_f32(single()).into()),
+            (_, DType::BF16) => Self::Float(bf16::from_f32(single()).into()),
+            (Self::Float(float), _) => Self::Int((float as i64).clamp(to.range().0.as_i64(), to.range().1.as_i64())),
+            (Self::Int(int), DType::U8) => Self::Int((int as u8).into()),
+            (Self::Int(int), DType::I8) => Self::Int((int as i8).into()),
+            (Self::Int(int), DType::U32) => Self::Int((int as u32).into()),
+            (Self::Int(int), DType::I32) => Self::Int((int as i32).into()),
+            (Self::Int(_), DType::I64) => self,
+        }
+    }
+
+    fn bits(self) -> (bool, u64) {
+        match self {
+            Self::Int(int) => (false, int as u64),
+            Self::Float(float) => (true, float.to_bits()),
+        }
+    }
+}
+
+impl PartialEq for Scalar {
+    fn eq(&self, other: &Self) -> bool {
+        self.bits() == other.bits()
+    }
+}
+
+impl Eq for Scalar {}
+
+impl Hash for Scalar {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bits().hash(state);
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Int(int) => write!(f, "{int}"),
+            Self::Float(float) => write!(f, "{float:?}"),
+        }
+    }
+}
+
+/// JSON has no infinities, so those and NaN are the strings `inf`, `-inf` and `NaN`.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "a number, \"inf\", \"-inf\" or \"NaN\"")]
+enum StoredScalar {
+    Int(i64),
+    Float(f64),
+    Text(String),
+}
+
+impl Serialize for Scalar {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Int(int) => StoredScalar::Int(int),
+            Self::Float(float) if float.is_finite() => StoredScalar::Float(float),
+            Self::Float(float) => StoredScalar::Text(float.to_string()),
+        }
+        .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match StoredScalar::deserialize(deserializer)? {
+            StoredScalar::Int(int) => Ok(Self::Int(int)),
+            StoredScalar::Float(float) => Ok(Self::Float(float)),
+            StoredScalar::Text(text) => text.parse().map(Self::Float).map_err(serde::de::Error::custom),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! One fused kernel: parallel axes, reduced axes and an SSA body. Views are load indices.
+
+mod ir;
+
+pub(crate) use ir::*;

@@ -1,0 +1,25 @@
+//! Cached, fused tensor kernels for CUDA and the CPU, in one attribute.
+
+// In layer order: each module imports only from those above it.
+mod error;
+
+mod dtype;
+
+mod expr;
+
+mod options;
+
+mod graph;
+
+mod kernel;
+
+mod compile;
+
+mod module;
+
+mod backend;
+
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use options::{Heur, Options};

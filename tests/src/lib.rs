@@ -1,0 +1,1 @@
+//! Equipment for the tests, which use only the public API.
