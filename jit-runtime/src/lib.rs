@@ -7,7 +7,11 @@ mod dtype;
 
 mod expr;
 
+mod layout;
+
 mod options;
+
+mod ambient;
 
 mod graph;
 
@@ -19,7 +23,16 @@ mod module;
 
 mod backend;
 
+mod device;
+
+mod tensor;
+
+mod plan;
+
+pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use options::{Heur, Options};
+pub use plan::Uid;
+pub use tensor::{IntoTensorRef, Tensor, TensorDesc, TensorRef};

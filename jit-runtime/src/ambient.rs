@@ -1,0 +1,35 @@
+//! What the environment sets for every plan, and how the crate warns.
+
+use std::fmt;
+use std::io::Write;
+
+use once_cell::sync::Lazy;
+
+/// The settings that change code. The environment is read once, so they are equal in every key of a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Ambient {
+    /// Off with `GPU_JIT_FUSION=0`.
+    pub fusion: bool,
+}
+
+#[inline]
+pub(crate) fn ambient() -> Ambient {
+    static AMBIENT: Lazy<Ambient> = Lazy::new(|| Ambient { fusion: switch("GPU_JIT_FUSION").unwrap_or(true) });
+    *AMBIENT
+}
+
+/// An environment variable that is on or off; `None` if it is unset or empty.
+pub(crate) fn switch(name: &str) -> Option<bool> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty())?;
+    Some(!matches!(value.to_ascii_lowercase().as_str(), "0" | "off" | "false" | "no"))
+}
+
+/// Warns through `tracing`, or on standard error if nothing subscribes.
+pub(crate) fn warn(message: impl fmt::Display) {
+    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {
+        // With standard error closed there is nobody to tell.
+        let _ = std::io::stderr().write_all(format!("gpu-jit: warning: {message}\n").as_bytes());
+    } else {
+        tracing::warn!(target: "gpu_jit", "{message}");
+    }
+}

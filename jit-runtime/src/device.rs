@@ -1,0 +1,166 @@
+//! The handle to a device.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use crate::ambient::warn;
+use crate::backend::{Backend, RawStream};
+use crate::error::{Error, Result, err};
+use crate::layout::DeviceId;
+
+/// Where tensors live and plans run. It is one word, and handles to the same device are equal.
+///
+/// ```
+/// use gpu_jit::Device;
+///
+/// assert_eq!("cpu".parse::<Device>()?, Device::cpu());
+/// println!("{}", Device::best().describe());
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(&'static Opened);
+
+/// A device is opened once and never closed, so nothing is torn down while the process exits.
+struct Opened {
+    id: DeviceId,
+    backend: Arc<dyn Backend>,
+}
+
+impl Device {
+    /// The host's cores. Kernels are compiled by the system's C compiler, or interpreted if there is none.
+    pub fn cpu() -> Self {
+        static CPU: OnceLock<Opened> = OnceLock::new();
+        Self(CPU.get_or_init(|| Opened { id: DeviceId::Cpu, backend: host_backend(false) }))
+    }
+
+    /// A second host device, which never uses the C compiler.
+    pub fn interpreter() -> Self {
+        static INTERPRETER: OnceLock<Opened> = OnceLock::new();
+        Self(INTERPRETER.get_or_init(|| Opened { id: DeviceId::Interpreter, backend: host_backend(true) }))
+    }
+
+    /// The GPU of this index. The error names the library or the device that is missing.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        static GPUS: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let id = DeviceId::Cuda(ordinal.try_into().map_err(|_| err!(Unavailable, "there is no GPU {ordinal}"))?);
+        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = gpus.iter().find(|gpu| gpu.id() == id) {
+            return Ok(known.clone());
+        }
+        let backend = Err(err!(Unavailable, "this build has no CUDA back end"))?;
+        let gpu = Self(Box::leak(Box::new(Opened { id, backend })));
+        gpus.push(gpu.clone());
+        Ok(gpu)
+    }
+
+    /// The first GPU if CUDA works, else the CPU. `GPU_JIT_DEVICE` (`cpu`, `interpreter`, `cuda:1`) overrides it.
+    pub fn best() -> Self {
+        static BEST: OnceLock<Device> = OnceLock::new();
+        let named = || {
+            let name = std::env::var("GPU_JIT_DEVICE").ok().filter(|name| !name.is_empty())?;
+            name.parse().map_err(|error| warn(format_args!("GPU_JIT_DEVICE is ignored: {error}"))).ok()
+        };
+        BEST.get_or_init(|| named().or_else(|| Self::cuda(0).ok()).unwrap_or_else(Self::cpu)).clone()
+    }
+
+    /// Whether this is a GPU.
+    pub fn is_cuda(&self) -> bool {
+        matches!(self.id(), DeviceId::Cuda(_))
+    }
+
+    /// Its name and its main properties, for people.
+    pub fn describe(&self) -> String {
+        self.backend().describe()
+    }
+
+    /// The target that its plans are compiled for: `sm_90`, `x86-64-v3`.
+    pub fn target(&self) -> String {
+        self.backend().compiler().target().into()
+    }
+
+    /// Waits for the work on the device's stream. A fault in that work is an error that names the plan.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend().synchronize(self.backend().stream())
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> DeviceId {
+        self.0.id
+    }
+
+    pub(crate) fn from_id(id: DeviceId) -> Result<Self> {
+        match id {
+            DeviceId::Cpu => Ok(Self::cpu()),
+            DeviceId::Interpreter => Ok(Self::interpreter()),
+            DeviceId::Cuda(ordinal) => Self::cuda(ordinal as usize),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn backend(&self) -> &'static dyn Backend {
+        &*self.0.backend
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Opens `cpu`, `interpreter`, `cuda` or `cuda:N`.
+    fn from_str(name: &str) -> Result<Self> {
+        match (name, name.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu", _) => Ok(Self::cpu()),
+            ("interpreter", _) => Ok(Self::interpreter()),
+            ("cuda", _) => Self::cuda(0),
+            (_, Some(Ok(ordinal))) => Self::cuda(ordinal),
+            _ => Err(err!(Argument, "`{name}` is not a device: write cpu, interpreter, cuda or cuda:N")),
+        }
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.id(), f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A CUDA stream that the caller owns, to execute a plan on. The CPU ignores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub(crate) RawStream);
+
+impl Stream {
+    /// Wraps a `CUstream`.
+    ///
+    /// # Safety
+    /// It is a stream of the primary context of the plan's device, and outlives every plan and
+    /// tensor that is used on it.
+    pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
+        Self(RawStream(stream as usize))
+    }
+}
+
+fn host_backend(_interpreter_only: bool) -> Arc<dyn Backend> {
+    unimplemented!("the CPU back end")
+}

@@ -1,0 +1,5 @@
+//! Plans: choosing engines, binding tensors, and executing.
+
+mod uid;
+
+pub use uid::Uid;

@@ -1,0 +1,108 @@
+//! A borrowed description of any tensor, which is what a plan binds.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use super::{Storage, Tensor};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{Result, err};
+use crate::layout::{Layout, Spec};
+
+/// Anything, held only to be dropped.
+trait Held {}
+impl<T> Held for T {}
+
+/// A loan of a tensor's memory, ours or foreign, for reading or for writing too.
+pub struct TensorRef<'a> {
+    pub(crate) layout: Cow<'a, Layout>,
+    /// That of its first element, to which it is aligned.
+    pub(crate) address: usize,
+    /// Missing for foreign memory.
+    pub(crate) storage: Option<&'a Storage>,
+    pub(crate) writable: bool,
+    guard: Option<Box<dyn Held + 'a>>,
+}
+
+impl<'a> TensorRef<'a> {
+    /// Lends foreign memory for reading. Strides count elements.
+    ///
+    /// # Safety
+    /// For `'a`, and until the device has finished the work that uses it, all from the first element
+    /// to the last is initialised memory of `device`, and nothing writes those elements.
+    pub unsafe fn from_raw(
+        address: *const std::ffi::c_void,
+        shape: &[usize],
+        strides: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let layout = Spec::new(device.id(), dtype, shape, strides).intern()?;
+        let address = address as usize;
+        if layout.span > 0 && (address == 0 || address.checked_add(layout.bytes()).is_none()) {
+            return Err(err!(Argument, "{address:#x} is not the address of a tensor"));
+        }
+        if layout.span > 0 && !address.is_multiple_of(dtype.bytes()) {
+            return Err(err!(Argument, "the address {address:#x} is not aligned to an element of {dtype}"));
+        }
+        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, guard: None })
+    }
+
+    /// Lends it for writing too.
+    ///
+    /// # Safety
+    /// It came from [`from_raw`](Self::from_raw), its elements may be written, and nothing but the
+    /// call that it is bound to uses them meanwhile.
+    pub unsafe fn writable(self) -> Self {
+        Self { writable: true, ..self }
+    }
+
+    /// Keeps `guard`, such as a lock on the memory, until the work has been enqueued.
+    pub fn holding(mut self, guard: impl Sized + 'a) -> Self {
+        self.guard = Some(Box::new((guard, self.guard.take())));
+        self
+    }
+}
+
+impl fmt::Debug for TensorRef<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorRef({})", self.layout)
+    }
+}
+
+/// What a plan can bind: `&Tensor` to read, `&mut Tensor` to write, or a loan of foreign memory.
+pub trait IntoTensorRef<'a> {
+    /// Makes the loan.
+    fn into_tensor_ref(self) -> Result<TensorRef<'a>>;
+}
+
+impl Tensor {
+    /// Lends it for reading.
+    #[inline]
+    pub(crate) fn lend(&self) -> TensorRef<'_> {
+        let (layout, storage) = (Cow::Borrowed(&self.layout), Some(&*self.storage));
+        TensorRef { layout, address: self.address, storage, writable: false, guard: None }
+    }
+}
+
+impl<'a> IntoTensorRef<'a> for &'a Tensor {
+    #[inline]
+    fn into_tensor_ref(self) -> Result<TensorRef<'a>> {
+        Ok(self.lend())
+    }
+}
+
+impl<'a> IntoTensorRef<'a> for &'a mut Tensor {
+    #[inline]
+    fn into_tensor_ref(self) -> Result<TensorRef<'a>> {
+        self.begin_write()?;
+        Ok(TensorRef { writable: true, ..self.lend() })
+    }
+}
+
+impl<'a> IntoTensorRef<'a> for TensorRef<'a> {
+    #[inline]
+    fn into_tensor_ref(self) -> Result<Self> {
+        Ok(self)
+    }
+}
