@@ -59,7 +59,8 @@ pub(crate) enum Code {
     Reduce(Reduction, Val),
     /// The sum of products over the reduced axes: a matmul or convolution, kept whole for the
     /// engines that know it. A kernel with one has no other reduction, and stores only one value a row.
-    Dot(Val, Val),
+    /// The type is the operands' in the graph, to which an engine may round them.
+    Dot(Val, Val, DType),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -102,7 +103,7 @@ impl Code {
     pub fn operands(&self) -> Vec<Val> {
         let mut operands = match *self {
             Self::Load(_, Some(a)) | Self::Unary(_, a) | Self::Cast(_, a) | Self::Reduce(_, a) => vec![a],
-            Self::Binary(_, a, b) | Self::Dot(a, b) => vec![a, b],
+            Self::Binary(_, a, b) | Self::Dot(a, b, _) => vec![a, b],
             Self::Select(a, b, c) => vec![a, b, c],
             _ => Vec::new(),
         };
@@ -124,7 +125,7 @@ impl Code {
             &Self::Select(a, b, c) => Self::Select(val(a), val(b), val(c)),
             &Self::Cast(to, a) => Self::Cast(to, val(a)),
             &Self::Reduce(op, a) => Self::Reduce(op, val(a)),
-            &Self::Dot(a, b) => Self::Dot(val(a), val(b)),
+            &Self::Dot(a, b, dtype) => Self::Dot(val(a), val(b), dtype),
         }
     }
 
@@ -186,7 +187,7 @@ impl fmt::Display for Kernel {
                 Code::Select(a, b, c) => writeln!(f, "v{} ? v{} : v{}", a.0, b.0, c.0),
                 Code::Cast(to, a) => writeln!(f, "v{} as {to}", a.0),
                 Code::Reduce(op, a) => writeln!(f, "reduce {op:?} v{}", a.0),
-                Code::Dot(a, b) => writeln!(f, "dot v{} v{}", a.0, b.0),
+                Code::Dot(a, b, _) => writeln!(f, "dot v{} v{}", a.0, b.0),
             }?;
         }
         self.stores
