@@ -1,1 +1,13 @@
-//! Equipment for the tests, which use only the public API.
+//! What the tests share: the back ends to run on, seeded data, and comparison.
+//!
+//! A test loops over [`devices`], or asks for [`cpu`], before it builds a plan. Either one moves
+//! the disk cache out of the user's folder.
+
+mod close;
+mod data;
+mod setup;
+
+pub use close::{Tolerance, assert_close};
+pub use data::{bytes, tensor, uniform, values};
+pub use fastrand::Rng;
+pub use setup::{cpu, devices, missing, private_cache, setting, skip};
