@@ -1,0 +1,18 @@
+//! What a user's function builds a graph with: `Graph`, `Value`, `Dim` and the operations.
+
+mod args;
+mod dim;
+mod finish;
+mod graph;
+mod ops;
+mod returns;
+mod state;
+mod value;
+
+pub use args::{Axes, Axis, Dims, keepdim};
+pub use dim::Dim;
+pub(crate) use finish::{Bare, Traced};
+pub use graph::Graph;
+pub use ops::*;
+pub use returns::Returns;
+pub use value::Value;

@@ -1,0 +1,175 @@
+//! Broadcasting and type promotion, by PyTorch's rules.
+
+use half::{bf16, f16};
+
+use crate::dtype::{DType, Scalar};
+use crate::error::Result;
+use crate::expr::Expr;
+use crate::graph::{List, Op, Type, ensure};
+use crate::trace::state::{self, GraphId};
+use crate::trace::value::{Typing, node};
+use crate::trace::{Dim, Value};
+
+/// A [`Value`], a number or a [`Dim`]. The last two take the type of the tensor beside them.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand(Kind);
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Value(Value),
+    /// With bool, i64 or f64.
+    Number(Scalar, DType),
+    Size(Dim),
+}
+
+macro_rules! operands {
+    ($($($source:ty),* => |$from:ident| $kind:expr;)*) => {$($(
+        impl From<$source> for Operand {
+            fn from($from: $source) -> Self {
+                Self($kind)
+            }
+        }
+    )*)*};
+}
+operands! {
+    Value => |value| Kind::Value(value);
+    Dim => |size| size.number().map_or(Kind::Size(size), |number| Kind::Number(Scalar::Int(number), DType::I64));
+    bool => |flag| Kind::Number(Scalar::Int(flag.into()), DType::Bool);
+    u8, i8, u32, i32, i64, isize, usize => |number| Kind::Number(Scalar::Int(number as i64), DType::I64);
+    f16, bf16, f32, f64 => |number| Kind::Number(Scalar::Float(number.into()), DType::F64);
+}
+
+impl Operand {
+    /// Those of `operands` that are values.
+    pub(in crate::trace) fn values(operands: &[Self]) -> Vec<Value> {
+        operands
+            .iter()
+            .filter_map(|operand| if let Kind::Value(value) = operand.0 { Some(value) } else { None })
+            .collect()
+    }
+
+    pub(super) fn number(self) -> Option<Scalar> {
+        if let Kind::Number(number, _) = self.0 { Some(number) } else { None }
+    }
+
+    pub(super) fn is_weak(self) -> bool {
+        !matches!(self.0, Kind::Value(value) if value.typing != Typing::Weak)
+    }
+
+    pub(super) fn ty(self) -> Result<Type> {
+        match self.0 {
+            Kind::Value(value) => value.ty(),
+            Kind::Number(_, dtype) => Ok(Type::new(dtype, [])),
+            Kind::Size(_) => Ok(Type::new(DType::I64, [])),
+        }
+    }
+
+    /// This operand, cast and broadcast to `ty`.
+    pub(in crate::trace) fn fitted(self, graph: GraphId, ty: &Type) -> Result<Value> {
+        let value = match self.0 {
+            Kind::Number(number, _) => return node(graph, Op::Const(number), &[], vec![ty.clone()]),
+            Kind::Size(size) => node(graph, Op::Size(size.expr(graph)?), &[], vec![Type::new(DType::I64, [])])?,
+            Kind::Value(value) if value.graph != graph => return Err(state::foreign(value.graph)),
+            Kind::Value(value) => value,
+        };
+        value.cast(ty.dtype)?.broadcast(&ty.shape)
+    }
+}
+
+/// The smallest type that holds both. PyTorch's i16 is i32 here.
+pub(super) fn promote(a: DType, b: DType) -> DType {
+    match (a.min(b), a.max(b)) {
+        (DType::U8, DType::I8) => DType::I32,
+        (DType::I8, DType::U32) | (DType::U32, DType::I32) => DType::I64,
+        (DType::F16, DType::BF16) => DType::F32,
+        (_, wider) => wider,
+    }
+}
+
+/// The shape that both broadcast to. Sizes that must then agree are checked as each operand is expanded.
+pub(super) fn broadcast(a: &[Expr], b: &[Expr]) -> Vec<Expr> {
+    let (mut long, short) = if a.len() >= b.len() { (a.to_vec(), b) } else { (b.to_vec(), a) };
+    for (size, other) in long.iter_mut().rev().zip(short.iter().rev()) {
+        if size.is(1) {
+            *size = other.clone();
+        }
+    }
+    long
+}
+
+/// The type and shape that `operands` meet in. Tensors with axes outrank those with none, which outrank
+/// numbers, unless the lesser is of a higher kind: a float beside an integer, or an integer beside a bool.
+pub(super) fn common(operands: &[Operand]) -> Result<Type> {
+    let (mut ranks, mut shape) = ([None; 3], Vec::new());
+    for operand in operands {
+        let ty = operand.ty()?;
+        let rank: &mut Option<DType> = &mut ranks[if operand.is_weak() { 2 } else { usize::from(ty.rank() == 0) }];
+        *rank = Some(rank.map_or(ty.dtype, |other| promote(other, ty.dtype)));
+        shape = broadcast(&shape, &ty.shape);
+    }
+    if ranks[2] == Some(DType::F64) && ranks[..2] != [None; 2] {
+        ranks[2] = Some(DType::F32);
+    }
+    let kind = |dtype: DType| (dtype.is_float(), dtype != DType::Bool);
+    let dtype = ranks.into_iter().flatten().reduce(|high, low| if kind(low) > kind(high) { low } else { high });
+    Ok(Type::new(dtype.unwrap_or(DType::F32), shape))
+}
+
+impl Value {
+    pub(in crate::trace) fn cast(self, dtype: DType) -> Result<Self> {
+        let ty = self.ty()?;
+        if ty.dtype == dtype { Ok(self) } else { self.apply(Op::Cast, &[], Type::new(dtype, ty.shape)) }
+    }
+
+    /// The type in which this value's graph does arithmetic on a `dtype`.
+    pub(super) fn working(self, dtype: DType) -> Result<DType> {
+        self.state(|state| Ok(state.types.map_or(dtype, |types| types.working(dtype))))
+    }
+
+    /// The type of a function that gives floats, on a `dtype` that this value takes part in.
+    pub(super) fn floating(self, dtype: DType) -> Result<DType> {
+        match dtype.is_float() {
+            false if self.typing == Typing::Weak => Ok(DType::F64),
+            false => self.working(DType::F32),
+            true => self.working(dtype),
+        }
+    }
+
+    /// Runs a float function of several steps with no rounding to a half type between them.
+    pub(super) fn widened(self, steps: impl FnOnce(Self) -> Result<Self>) -> Result<Self> {
+        let dtype = self.floating(self.ty()?.dtype)?;
+        steps(self.cast(dtype.compute())?)?.cast(dtype)
+    }
+
+    /// Requires that two sizes are equal.
+    pub(super) fn agree(self, a: &Expr, b: &Expr, message: &str) -> Result<()> {
+        self.state(|state| state.builder.equal(a, b, message))
+    }
+
+    /// Requires that `a` is at most `b`.
+    pub(super) fn limit(self, a: &Expr, b: &Expr, message: &str) -> Result<()> {
+        self.state(|state| state.builder.at_most(a, b, message))
+    }
+
+    /// This value, with `shape` spelled exactly.
+    pub(super) fn broadcast(self, shape: &[Expr]) -> Result<Self> {
+        let ty = self.ty()?;
+        if ty.shape == shape {
+            return Ok(self);
+        }
+        ensure!(ty.rank() <= shape.len(), "{ty} has more axes than {}", List(shape));
+        let own = [vec![Expr::ONE; shape.len() - ty.rank()], ty.shape].concat();
+        let mut value = self.reshaped(own.clone())?;
+        for (axis, (size, wanted)) in own.iter().zip(shape).enumerate().filter(|(_, (size, _))| !size.is(1)) {
+            self.agree(size, wanted, "the sizes {left} and {right} do not broadcast")?;
+            // Sizes that only a guard makes equal get one spelling, so that their axes can fuse.
+            if self.state(|state| Ok(state.builder.resolve(size) != state.builder.resolve(wanted)))? {
+                value = value.sliced(axis, Expr::ZERO, wanted.clone(), 1)?;
+            }
+        }
+        if own.iter().zip(shape).all(|(size, wanted)| !size.is(1) || wanted.is(1)) {
+            return Ok(value);
+        }
+        value.apply(Op::Expand, &[], Type::new(ty.dtype, shape))
+    }
+}

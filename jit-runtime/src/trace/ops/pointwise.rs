@@ -1,0 +1,394 @@
+//! Arithmetic, comparisons, selection and casts.
+
+use std::ops;
+
+use super::Operand;
+use super::operand::{broadcast, common};
+use crate::dtype::{DType, Scalar};
+use crate::error::Result;
+use crate::graph::{Binary, Op, Type, Unary, ensure};
+use crate::trace::Value;
+use crate::trace::value::Typing;
+
+impl Value {
+    /// The result of `operands`, which is a mere number if they all are.
+    fn result_of(self, operands: &[Operand]) -> Self {
+        self.typing(if operands.iter().all(|operand| operand.is_weak()) { Typing::Weak } else { Typing::Plain })
+    }
+
+    /// Runs a pointwise operation of `operands`, of which at least one is a value.
+    #[track_caller]
+    fn pointwise(name: &'static str, operands: &[Operand], body: impl FnOnce(Type) -> Result<Self>) -> Self {
+        let values = Operand::values(operands);
+        values[0].op(name, &values[1..], |_| Ok(body(common(operands)?)?.result_of(operands)))
+    }
+
+    fn unary(self, op: Unary, dtype: DType) -> Result<Self> {
+        let x = self.cast(dtype)?;
+        x.apply(Op::Unary(op), &[], x.ty()?)
+    }
+
+    /// One node on two operands that meet in `ty`, in this value's graph.
+    fn binary(self, op: Binary, operands: [Operand; 2], ty: Type) -> Result<Self> {
+        let mut wide = ty.clone();
+        for operand in operands {
+            let own = operand.ty()?;
+            match operand.number() {
+                // A comparison is exact even with a number that the tensor's type cannot hold.
+                Some(number @ Scalar::Int(_)) if op.is_comparison() && !ty.dtype.is_float() => {
+                    wide.dtype = if number.cast(ty.dtype) == number { wide.dtype } else { DType::I64 };
+                }
+                None if op.is_comparison() && operand.is_weak() && own.dtype == DType::I64 && !ty.dtype.is_float() => {
+                    wide.dtype = DType::I64;
+                }
+                // A scalar is not rounded to the half type of the tensor beside it.
+                None if own.rank() == 0 && own.dtype != ty.dtype => wide.dtype = wide.dtype.compute(),
+                _ => {}
+            }
+        }
+        let [a, b] = operands.map(|operand| match operand.number() {
+            Some(number) if op.is_comparison() && ty.dtype.is_half() => number.cast(ty.dtype).as_f64().into(),
+            _ => operand,
+        });
+        let (a, b) = (a.fitted(self.graph, &wide)?, b.fitted(self.graph, &wide)?);
+        if op.is_comparison() {
+            return a.apply(Op::Binary(op), &[b], Type::new(DType::Bool, ty.shape));
+        }
+        a.apply(Op::Binary(op), &[b], wide)?.cast(ty.dtype)
+    }
+
+    #[track_caller]
+    fn arithmetic(self, name: &'static str, op: Binary, operands: [Operand; 2]) -> Self {
+        Self::pointwise(name, &operands, |Type { dtype, shape }| {
+            let (op, dtype) = match (op, dtype) {
+                (Binary::Add, DType::Bool) => (Binary::Or, dtype),
+                (Binary::Mul, DType::Bool) => (Binary::And, dtype),
+                (Binary::Div | Binary::Atan2, _) => (op, self.result_of(&operands).floating(dtype)?),
+                _ => (op, self.working(dtype)?),
+            };
+            self.binary(op, operands, Type::new(dtype, shape))
+        })
+    }
+
+    /// Runs an operation of several steps on two operands, which `steps` gets in one type that is not a half.
+    #[track_caller]
+    fn composed(self, name: &'static str, steps: fn(Self, Self) -> Result<Self>, operands: [Operand; 2]) -> Self {
+        Self::pointwise(name, &operands, |ty| {
+            let dtype = self.working(ty.dtype)?;
+            let [a, b] = operands.map(|operand| operand.fitted(self.graph, &Type::new(dtype.compute(), &*ty.shape)));
+            steps(a?.typing(Typing::Plain), b?.typing(Typing::Plain))?.cast(dtype)
+        })
+    }
+
+    /// Whether the remainder `self` of a division by `divisor` that rounds to zero has the other sign.
+    fn overshoots(self, divisor: Self) -> Self {
+        self.ne(0) & self.lt(0).ne(divisor.lt(0))
+    }
+
+    fn floored_remainder(self, divisor: Self) -> Result<Self> {
+        let rest = self.fmod(divisor);
+        Ok(rest.overshoots(divisor).where_(rest + divisor, rest))
+    }
+
+    fn truncated_quotient(self, divisor: Self) -> Result<Self> {
+        Ok(self.binary(Binary::Div, [self.into(), divisor.into()], self.ty()?)?.trunc())
+    }
+
+    fn floored_quotient(self, divisor: Self) -> Result<Self> {
+        let (rest, dtype) = (self.fmod(divisor), self.ty()?.dtype);
+        let excess = rest.overshoots(divisor).cast(dtype)?;
+        if !dtype.is_float() {
+            return Ok(self.truncated_quotient(divisor)? - excess);
+        }
+        // Flooring the quotient would be wrong where that rounds up to a whole number.
+        let (quotient, floored) = (self / divisor, ((self - rest) / divisor).round() - excess);
+        Ok(divisor.eq(0).where_(quotient, floored.eq(0).where_(quotient * 0, floored)))
+    }
+
+    /// The remainder with the divisor's sign. `%` is the same.
+    #[track_caller]
+    pub fn remainder(self, divisor: impl Into<Operand>) -> Self {
+        self.composed("remainder", Self::floored_remainder, [self.into(), divisor.into()])
+    }
+
+    /// The quotient rounded towards zero: `torch.div(.., rounding_mode="trunc")`. Integers stay integers.
+    #[track_caller]
+    pub fn trunc_divide(self, divisor: impl Into<Operand>) -> Self {
+        self.composed("trunc_divide", Self::truncated_quotient, [self.into(), divisor.into()])
+    }
+
+    /// The quotient rounded down. Integers stay integers.
+    #[track_caller]
+    pub fn floor_divide(self, divisor: impl Into<Operand>) -> Self {
+        self.composed("floor_divide", Self::floored_quotient, [self.into(), divisor.into()])
+    }
+
+    /// Each element to a power.
+    #[track_caller]
+    pub fn pow(self, exponent: impl Into<Operand>) -> Self {
+        let operands = [self.into(), exponent.into()];
+        Self::pointwise("pow", &operands, |ty| {
+            let dtype = self.working(ty.dtype)?;
+            let x = self.cast(dtype)?.typing(Typing::Plain);
+            Ok(match operands[1].number().map(Scalar::as_f64) {
+                Some(2.0) => x * x,
+                Some(3.0) if !dtype.is_half() => x * x * x,
+                Some(0.5) => x.sqrt(),
+                Some(-0.5) => x.rsqrt(),
+                Some(-1.0) if dtype.is_float() => 1.0 / x,
+                _ => self.binary(Binary::Pow, operands, Type::new(dtype, ty.shape))?,
+            })
+        })
+    }
+
+    /// `torch.where(self, if_true, if_false)`. `where` is a keyword, hence the underscore.
+    #[track_caller]
+    pub fn where_(self, if_true: impl Into<Operand>, if_false: impl Into<Operand>) -> Self {
+        let branches = [if_true.into(), if_false.into()];
+        self.op("where", &Operand::values(&branches), |condition| {
+            ensure!(condition.dtype == DType::Bool, "the condition must be bool");
+            let mut ty = common(&branches)?;
+            if ty.dtype == DType::F64 && branches.iter().all(|branch| branch.is_weak()) {
+                ty.dtype = self.working(DType::F32)?;
+            }
+            ty.shape = broadcast(&condition.shape, &ty.shape);
+            let [a, b] = branches.map(|branch| branch.fitted(self.graph, &ty));
+            self.broadcast(&ty.shape)?.apply(Op::Where, &[a?, b?], ty)
+        })
+    }
+
+    /// `value` where `mask` is true, and this elsewhere. The type stays.
+    #[track_caller]
+    pub fn masked_fill(self, mask: Self, value: impl Into<Operand>) -> Self {
+        let value = value.into();
+        self.op("masked_fill", &Operand::values(&[mask.into(), value]), |ty| {
+            Ok(mask.where_(value.fitted(self.graph, &Type::new(ty.dtype, value.ty()?.shape))?, self))
+        })
+    }
+
+    /// Each element brought within `min` and `max`.
+    #[track_caller]
+    pub fn clamp(self, min: impl Into<Operand>, max: impl Into<Operand>) -> Self {
+        let operands = [self.into(), min.into(), max.into()];
+        Self::pointwise("clamp", &operands, |ty| Ok(self.cast(ty.dtype)?.maximum(operands[1]).minimum(operands[2])))
+    }
+
+    /// `self + weight * (end - self)`.
+    #[track_caller]
+    pub fn lerp(self, end: Self, weight: impl Into<Operand>) -> Self {
+        let operands = [self.into(), end.into(), weight.into()];
+        Self::pointwise("lerp", &operands, |ty| self.cast(ty.dtype)?.widened(|x| Ok(x + (end - x) * operands[2])))
+    }
+
+    /// The elements in another type, which no setting of the graph then changes.
+    ///
+    /// A float goes to an integer towards zero and saturates, NaN giving 0. Integers wrap.
+    #[track_caller]
+    pub fn to_dtype(self, dtype: DType) -> Self {
+        let cast = self.view("to_dtype", |ty| {
+            // A half value may be held wider within a kernel, so its cast is kept, to round it.
+            let stored = !dtype.is_half() || self.state(|state| Ok(state.builder.alias(self.id).is_some()))?;
+            if ty.dtype == dtype && stored { Ok(self) } else { self.apply(Op::Cast, &[], Type::new(dtype, ty.shape)) }
+        });
+        cast.typing(Typing::Chosen)
+    }
+
+    /// The contents as they are now, which a later [`Graph::update`](crate::Graph::update) leaves alone:
+    /// `torch.clone`.
+    #[track_caller]
+    pub fn copy(self) -> Self {
+        self.view("copy", |ty| self.apply(Op::Cast, &[], ty))
+    }
+
+    /// Runs an operation of this value alone.
+    #[track_caller]
+    pub(super) fn map(self, name: &'static str, body: impl FnOnce(DType) -> Result<Self>) -> Self {
+        Self::pointwise(name, &[self.into()], |ty| body(self.working(ty.dtype)?))
+    }
+}
+
+/// Methods of one operand, each with a body that gets the value and its working type.
+macro_rules! maps {
+    ($($(#[$doc:meta])+ $name:ident = |$x:ident, $dtype:pat_param| $body:expr;)*) => {
+        impl Value {$(
+            $(#[$doc])+
+            #[track_caller]
+            pub fn $name(self) -> Self {
+                let $x = self;
+                self.map(stringify!($name), |$dtype| $body)
+            }
+        )*}
+    };
+}
+pub(super) use maps;
+
+macro_rules! float_maps {
+    ($($name:ident $op:ident $doc:literal;)*) => {
+        maps!($(#[doc = $doc] $name = |x, dtype| x.unary(Unary::$op, x.floating(dtype)?);)*);
+    };
+}
+float_maps! {
+    sqrt Sqrt "The square root.";
+    rsqrt Rsqrt "`1 / sqrt(x)`.";
+    exp Exp "`e` to each power.";
+    exp2 Exp2 "2 to each power.";
+    expm1 Expm1 "`exp(x) - 1`, accurate near 0.";
+    log Log "The natural logarithm.";
+    log2 Log2 "The logarithm to base 2.";
+    log1p Log1p "`log(1 + x)`, accurate near 0.";
+    sin Sin "The sine.";
+    cos Cos "The cosine.";
+    tan Tan "The tangent.";
+    tanh Tanh "The hyperbolic tangent.";
+    erf Erf "The error function.";
+    sigmoid Sigmoid "`1 / (1 + exp(-x))`.";
+    silu Silu "`x * sigmoid(x)`.";
+    gelu Gelu "The exact GELU, by `erf`.";
+    gelu_tanh GeluTanh "GELU with `approximate=\"tanh\"`.";
+}
+
+macro_rules! roundings {
+    ($($name:ident $op:ident $doc:literal;)*) => {
+        maps!($(#[doc = $doc] $name = |x, dtype| if dtype.is_float() { x.unary(Unary::$op, dtype) } else { Ok(x) };)*);
+    };
+}
+roundings! {
+    floor Floor "Rounds down.";
+    ceil Ceil "Rounds up.";
+    trunc Trunc "Rounds towards zero.";
+    round Round "Rounds to the nearest whole number, ties going to the even one.";
+}
+
+maps! {
+    /// The absolute value.
+    abs = |x, dtype| x.unary(Unary::Abs, dtype);
+    /// `max(x, 0)`.
+    relu = |x, dtype| x.unary(Unary::Relu, dtype);
+    /// Every bit flipped. `!` is the same.
+    bitwise_not = |x, dtype| x.unary(Unary::Not, dtype);
+    /// Whether each element is zero.
+    logical_not = |x, _| Ok(x.eq(0));
+    /// `x * x`.
+    square = |x, _| Ok(x * x);
+    /// `1 / x`.
+    reciprocal = |x, _| Ok(1.0 / x);
+    /// The logarithm to base 10.
+    log10 = |x, _| x.widened(|x| Ok(x.log2() * std::f64::consts::LOG10_2));
+    /// -1, 0 or 1. NaN gives 0.
+    sign = |x, dtype| if dtype == DType::Bool { Ok(x) } else { Ok(x.gt(0).cast(dtype)? - x.lt(0).cast(dtype)?) };
+    /// Whether each element is NaN.
+    isnan = |x, _| Ok(x.ne(x));
+    /// Whether each element is infinite.
+    isinf = |x, dtype| Ok(if dtype.is_float() { x.abs().eq(f64::INFINITY) } else { x.ne(x) });
+    /// Whether each element is neither NaN nor infinite.
+    isfinite = |x, dtype| Ok(if dtype.is_float() { x.abs().lt(f64::INFINITY) } else { x.eq(x) });
+}
+
+/// Methods that are one node, with the operands in the order given.
+macro_rules! binaries {
+    ($($name:ident $op:ident $first:literal $doc:literal;)*) => {
+        impl Value {$(
+            #[doc = $doc]
+            #[track_caller]
+            pub fn $name(self, other: impl Into<Operand>) -> Self {
+                let operands = [self.into(), other.into()];
+                Self::pointwise(stringify!($name), &operands, |_| {
+                    Ok(self.arithmetic(stringify!($name), Binary::$op, [operands[$first], operands[1 - $first]]))
+                })
+            }
+        )*}
+    };
+}
+binaries! {
+    fmod Fmod 0 "The remainder with the dividend's sign.";
+    atan2 Atan2 0 "The angle of the point `(other, self)`.";
+    minimum Min 0 "The smaller of each pair, or NaN if either is.";
+    maximum Max 0 "The larger of each pair, or NaN if either is.";
+    clamp_min Max 0 "Each element, raised to at least `other`.";
+    clamp_max Min 0 "Each element, lowered to at most `other`.";
+    eq Eq 0 "`self == other`, by element.";
+    ne Ne 0 "`self != other`, by element.";
+    lt Lt 0 "`self < other`, by element.";
+    le Le 0 "`self <= other`, by element.";
+    gt Lt 1 "`self > other`, by element.";
+    ge Le 1 "`self >= other`, by element.";
+    bitwise_and And 0 "The same as `&`.";
+    bitwise_or Or 0 "The same as `|`.";
+    bitwise_xor Xor 0 "The same as `^`.";
+    bitwise_left_shift Shl 0 "The same as `<<`.";
+    bitwise_right_shift Shr 0 "The same as `>>`. Signed types fill with their sign.";
+}
+
+macro_rules! logicals {
+    ($($name:ident $op:ident $doc:literal;)*) => {
+        impl Value {$(
+            #[doc = $doc]
+            #[track_caller]
+            pub fn $name(self, other: impl Into<Operand>) -> Self {
+                let operands = [self.into(), other.into()];
+                Self::pointwise(stringify!($name), &operands, |ty| {
+                    self.binary(Binary::$op, operands, Type::new(DType::Bool, ty.shape))
+                })
+            }
+        )*}
+    };
+}
+logicals! {
+    logical_and And "Whether neither is zero.";
+    logical_or Or "Whether either is not zero.";
+    logical_xor Xor "Whether exactly one is not zero.";
+}
+
+// Only `f64` and `i64` stand on the left, so that `(1.0 / x).relu()` infers.
+macro_rules! operators {
+    ($($trait:ident $method:ident $assign:ident $assign_method:ident [$($left:ty)*] $call:ident $how:expr;)*) => {$(
+        impl<T: Into<Operand>> ops::$trait<T> for Value {
+            type Output = Value;
+            #[track_caller]
+            fn $method(self, other: T) -> Value {
+                self.$call(stringify!($method), $how, [self.into(), other.into()])
+            }
+        }
+        impl<T: Into<Operand>> ops::$assign<T> for Value {
+            #[track_caller]
+            fn $assign_method(&mut self, other: T) {
+                *self = ops::$trait::$method(*self, other);
+            }
+        }
+        $(impl ops::$trait<Value> for $left {
+            type Output = Value;
+            #[track_caller]
+            fn $method(self, other: Value) -> Value {
+                other.$call(stringify!($method), $how, [self.into(), other.into()])
+            }
+        })*
+    )*};
+}
+operators! {
+    Add add AddAssign add_assign [f64 i64] arithmetic Binary::Add;
+    Sub sub SubAssign sub_assign [f64 i64] arithmetic Binary::Sub;
+    Mul mul MulAssign mul_assign [f64 i64] arithmetic Binary::Mul;
+    Div div DivAssign div_assign [f64 i64] arithmetic Binary::Div;
+    Rem rem RemAssign rem_assign [f64 i64] composed Value::floored_remainder;
+    BitAnd bitand BitAndAssign bitand_assign [i64] arithmetic Binary::And;
+    BitOr bitor BitOrAssign bitor_assign [i64] arithmetic Binary::Or;
+    BitXor bitxor BitXorAssign bitxor_assign [i64] arithmetic Binary::Xor;
+    Shl shl ShlAssign shl_assign [i64] arithmetic Binary::Shl;
+    Shr shr ShrAssign shr_assign [i64] arithmetic Binary::Shr;
+}
+
+impl ops::Neg for Value {
+    type Output = Self;
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.map("neg", |dtype| self.unary(Unary::Neg, dtype))
+    }
+}
+
+impl ops::Not for Value {
+    type Output = Self;
+    #[track_caller]
+    fn not(self) -> Self {
+        self.bitwise_not()
+    }
+}

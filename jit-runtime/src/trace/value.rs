@@ -1,0 +1,227 @@
+//! `Value`, and the frame in which every operation runs.
+
+use std::cell::Cell;
+use std::fmt;
+use std::panic::Location;
+
+use super::state::{self, GraphId, Shared, State};
+use super::{Axis, Dim};
+use crate::dtype::DType;
+use crate::error::{Result, err};
+use crate::expr::Expr;
+use crate::graph::{Op, Type, ValueId};
+
+/// A tensor in a [`Graph`](crate::Graph): a type and a shape, with no data.
+///
+/// Its operations have PyTorch's names, broadcasting and promotion. None returns a `Result`: the graph
+/// keeps the first mistake, with the caller's file and line, and building it returns that error.
+///
+/// ```
+/// use gpu_jit::prelude::*;
+///
+/// let g = Graph::new(&Device::cpu());
+/// let x = g.typed_tensor("x", DType::F32, [4, 8], [8, 1]);
+/// let y = (x - x.mean(keepdim([-1]))).relu().sum([0]);
+/// assert_eq!(y.dim(0).get()?, 8);
+///
+/// let error = g.build((x, x + x.t()), &Options::new()).unwrap_err();
+/// assert!(error.to_string().contains("add of f32[4, 8] and f32[8, 4]"));
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+#[must_use = "an operation changes nothing: it gives a new value"]
+pub struct Value {
+    pub(super) graph: GraphId,
+    pub(super) id: ValueId,
+    pub(super) typing: Typing,
+    /// The first operation that failed on it, which is blamed if its graph turns out to be gone.
+    pub(super) misused: Option<&'static Location<'static>>,
+}
+
+/// How firmly a value holds its type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Typing {
+    /// A size or a run-time scalar. As a number does, it takes the type of the tensor beside it.
+    Weak,
+    Plain,
+    /// The user chose it, so the graph's `io` type leaves it alone.
+    Chosen,
+}
+
+thread_local! {
+    /// The line of the operation that the user called. Those that it is composed of are blamed on it.
+    static CALL: Cell<Option<&'static Location<'static>>> = const { Cell::new(None) };
+}
+
+/// Ends the thread's call, even in a panic.
+struct EndCall;
+
+impl Drop for EndCall {
+    fn drop(&mut self) {
+        CALL.set(None);
+    }
+}
+
+/// Runs `body` as one operation. Its error, and those of the guards that it adds, name that operation,
+/// its operands and the caller's line. `body` learns whether it is the outermost.
+#[track_caller]
+pub(super) fn call<T>(
+    graph: GraphId,
+    name: &'static str,
+    operands: &[Value],
+    body: impl FnOnce(bool) -> Result<T>,
+) -> Option<T> {
+    let location = Location::caller();
+    let outermost = CALL.get().is_none();
+    let _end = outermost.then(|| {
+        CALL.set(Some(location));
+        EndCall
+    });
+    let shared = Shared::find(graph).ok()?;
+    let guards = {
+        let state = shared.lock();
+        state.status().ok()?;
+        state.builder.ir.signature.guards.len()
+    };
+    let result = match operands.iter().find(|operand| operand.graph != graph) {
+        Some(operand) => Err(state::foreign(operand.graph)),
+        None => body(outermost),
+    };
+    let mut state = shared.lock();
+    let result = result.map_err(|error| _ = state.error.get_or_insert(error)).ok();
+    if outermost && (state.error.is_some() || state.builder.ir.signature.guards.len() > guards) {
+        let own = operands.iter().filter(|operand| operand.graph == graph).take(8);
+        let types: Vec<_> = own.map(|operand| state.builder.ir.ty(operand.id).to_string()).collect();
+        let context = if types.is_empty() { name.into() } else { format!("{name} of {}", types.join(" and ")) };
+        for guard in &mut state.builder.ir.signature.guards[guards..] {
+            guard.message = format!("{}:{}: {context}: {}", location.file(), location.line(), guard.message);
+        }
+        state.error = state.error.take().map(|error| error.context(context).at(location));
+    }
+    result.filter(|_| state.error.is_none())
+}
+
+/// Appends a node for the thread's call, and gives its first result.
+pub(super) fn node(graph: GraphId, op: Op, operands: &[Value], results: Vec<Type>) -> Result<Value> {
+    if let Some(operand) = operands.iter().find(|operand| operand.graph != graph) {
+        return Err(state::foreign(operand.graph));
+    }
+    let operands: Vec<_> = operands.iter().map(|operand| operand.id).collect();
+    state::with(graph, |state| state.push(op, &operands, results, CALL.get())).map(|id| Value::new(graph, id))
+}
+
+impl Value {
+    pub(super) fn new(graph: GraphId, id: ValueId) -> Self {
+        Self { graph, id, typing: Typing::Plain, misused: None }
+    }
+
+    pub(super) fn typing(self, typing: Typing) -> Self {
+        Self { typing, ..self }
+    }
+
+    /// The result of the same node that comes `places` after this one.
+    pub(super) fn sibling(self, places: usize) -> Self {
+        Self::new(self.graph, ValueId(self.id.0 + places as u32))
+    }
+
+    pub(super) fn state<T>(self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        state::with(self.graph, work)
+    }
+
+    pub(super) fn ty(self) -> Result<Type> {
+        self.state(|state| Ok(state.builder.ty(self.id)))
+    }
+
+    /// Appends a node whose operands are this value and `others`.
+    pub(super) fn apply(self, op: Op, others: &[Self], result: Type) -> Result<Self> {
+        node(self.graph, op, &[&[self], others].concat(), vec![result])
+    }
+
+    /// What an operation gives once the graph has failed. Nothing reads it.
+    #[track_caller]
+    pub(super) fn failed(self) -> Self {
+        Self { misused: self.misused.or(Some(Location::caller())), ..self }
+    }
+
+    /// Runs an operation that gives new data. `body` gets this value's type.
+    #[track_caller]
+    pub(super) fn op(self, name: &'static str, others: &[Self], body: impl FnOnce(Type) -> Result<Self>) -> Self {
+        let result = call(self.graph, name, &[&[self], others].concat(), |outermost| {
+            let result = body(self.ty()?)?;
+            if outermost { result.settled() } else { Ok(result) }
+        });
+        result.unwrap_or(self.failed())
+    }
+
+    /// Runs an operation that gives a view of this value.
+    #[track_caller]
+    pub(super) fn view(self, name: &'static str, body: impl FnOnce(Type) -> Result<Self>) -> Self {
+        let typing = if self.typing == Typing::Weak { Typing::Plain } else { self.typing };
+        call(self.graph, name, &[self], |_| body(self.ty()?)).map_or(self.failed(), |view| view.typing(typing))
+    }
+
+    /// A result as the user gets it: in the graph's intermediate type, and safe from later updates.
+    pub(super) fn settled(self) -> Result<Self> {
+        if self.typing == Typing::Weak {
+            return Ok(self);
+        }
+        let cast = self.state(|state| {
+            let own = state.builder.ir.ty(self.id).dtype;
+            let dtype = state.types.filter(|_| own.is_float()).map_or(own, |types| types.intermediate());
+            let needed = dtype != own || state.builder.alias(self.id).is_some();
+            Ok(needed.then(|| Type::new(dtype, state.builder.ty(self.id).shape)))
+        })?;
+        cast.map_or(Ok(self.typing(Typing::Plain)), |ty| self.apply(Op::Cast, &[], ty))
+    }
+
+    /// The type, even once the graph has failed.
+    fn last_known(self) -> Type {
+        Shared::find(self.graph).map_or(Type::new(DType::F32, []), |shared| shared.lock().builder.ty(self.id))
+    }
+
+    /// The type of the elements.
+    pub fn dtype(self) -> DType {
+        self.last_known().dtype
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.last_known().rank()
+    }
+
+    /// The size of every axis.
+    pub fn shape(self) -> Vec<Dim> {
+        self.last_known().shape.into_iter().map(|size| Dim::of(self.graph, size)).collect()
+    }
+
+    /// The size of every axis of a value that must have `N`: `let [batch, length, _] = x.dims()`.
+    #[track_caller]
+    pub fn dims<const N: usize>(self) -> [Dim; N] {
+        let sizes = call(self.graph, "dims", &[self], |_| self.ty()?.sizes::<N>().cloned());
+        sizes.unwrap_or([Expr::ONE; N]).map(|size| Dim::of(self.graph, size))
+    }
+
+    /// The size of one axis.
+    #[track_caller]
+    pub fn dim(self, axis: impl Axis) -> Dim {
+        let size = call(self.graph, "dim", &[self], |_| {
+            let ty = self.ty()?;
+            ty.shape.get(axis.within(ty.rank())?).cloned().ok_or_else(|| err!(Graph, "it has no axes"))
+        });
+        Dim::of(self.graph, size.unwrap_or(Expr::ONE))
+    }
+
+    /// The number of elements.
+    pub fn numel(self) -> Dim {
+        Dim::of(self.graph, self.last_known().elements())
+    }
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Shared::find(self.graph) {
+            Ok(_) => write!(f, "{}: {}", self.id, self.last_known()),
+            Err(_) => write!(f, "{} of a graph that is gone", self.id),
+        }
+    }
+}
