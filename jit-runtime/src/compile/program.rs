@@ -144,6 +144,20 @@ impl Work {
         }
     }
 
+    /// The tensors of [`Self::tensors`], each once, with those that are only read first.
+    pub fn tensors_mut(&mut self) -> Vec<&mut Strided> {
+        match self {
+            Self::Fused(_) | Self::Conv(..) => Vec::new(),
+            Self::Attention(a) => [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).chain([&mut a.out]).collect(),
+            Self::Lines(lines) => match &mut **lines {
+                Lines::Cumsum { x, out } => vec![x, out],
+                Lines::Scatter { indices, source, out, .. } => vec![indices, source, out],
+                Lines::TopK { x, values, indices, .. } => vec![x, values, indices],
+            },
+            Self::Custom { operands, results, .. } => operands.iter_mut().chain(results).collect(),
+        }
+    }
+
     pub fn kernel(&self) -> Option<&Kernel> {
         match self {
             Self::Fused(kernel) | Self::Conv(kernel, _) => Some(kernel),

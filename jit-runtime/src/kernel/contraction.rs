@@ -67,6 +67,17 @@ impl Kernel {
         })
     }
 
+    /// With the operands of its `Dot` taken in their compute type, so that no engine rounds them.
+    pub fn widened(&self) -> Self {
+        let mut kernel = self.clone();
+        for instr in &mut kernel.body {
+            if let Code::Dot(_, _, dtype) = &mut instr.code {
+                *dtype = dtype.compute();
+            }
+        }
+        kernel
+    }
+
     pub fn size_of(&self, axes: &[usize]) -> Expr {
         Expr::product(axes.iter().map(|&axis| &self.extents[axis]))
     }

@@ -1,0 +1,96 @@
+//! The CPU's engines, and which of them each heuristic mode offers for a step.
+
+use super::calls::{call, interpret, library_gemm, localize_work};
+use super::native::Native;
+use super::routine::Spec;
+use super::target::Target;
+use super::toolchain::Toolchain;
+use crate::backend::{Candidate, Compiler, Recipe};
+use crate::compile::{Buffer, Step, Traits, Work};
+use crate::error::{Result, err};
+use crate::expr::Expr;
+use crate::module::{Artifact, Call, Source};
+use crate::options::{Heur, Options};
+
+pub(super) struct Engines {
+    target: Target,
+    /// The C compiler, or why there is none; `None` where it is not wanted.
+    toolchain: Option<Result<Toolchain, String>>,
+}
+
+impl Engines {
+    pub fn new(target: Target, interpreter_only: bool) -> Self {
+        Self { target, toolchain: (!interpreter_only).then(|| Toolchain::find(target)) }
+    }
+
+    /// What runs the kernels, for people.
+    pub fn means(&self) -> String {
+        self.toolchain.iter().flatten().next().map_or_else(|| "interpreter".into(), Toolchain::name)
+    }
+}
+
+impl Compiler for Engines {
+    fn target(&self) -> &str {
+        self.target.name
+    }
+
+    fn toolchain(&self) -> String {
+        match &self.toolchain {
+            Some(Ok(toolchain)) => toolchain.identity(),
+            Some(Err(_)) => "no compiler".into(),
+            None => "interpreter".into(),
+        }
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { busy_rows: 8, pads_convolutions: true }
+    }
+
+    fn candidates(&self, step: &Step, buffers: &[Buffer], _mode: Heur, _options: &Options) -> Vec<Candidate> {
+        native_candidates(step, buffers)
+    }
+
+    fn compile(&self, sources: &[Source]) -> Result<Vec<Artifact>> {
+        match &self.toolchain {
+            _ if sources.is_empty() => Ok(Vec::new()),
+            Some(Ok(toolchain)) => toolchain.compile("", sources),
+            Some(Err(reason)) => Err(err!(Unavailable, "{reason}")),
+            None => Err(err!(Unavailable, "the interpreter device compiles nothing")),
+        }
+    }
+}
+
+fn candidate(engine: &'static str, detail: impl Into<String>, recipe: Result<Recipe, String>) -> Candidate {
+    Candidate { engine, detail: detail.into(), deterministic: true, recipe }
+}
+
+/// The engines that need no C compiler, best first. The last always builds, except for a custom kernel with no closure.
+fn native_candidates(step: &Step, buffers: &[Buffer]) -> Vec<Candidate> {
+    let only = |call| {
+        let mut recipe = Recipe::new(buffers);
+        recipe.calls.push(call);
+        Ok(recipe)
+    };
+    let mut work = step.work.clone();
+    let (args, scalars) = localize_work(&mut work);
+    let builtin = |name: &str, native| {
+        vec![candidate("builtin", name, only(call(name, args.clone(), scalars.clone(), &Spec::Native(Box::new(native)))))]
+    };
+    match work {
+        Work::Fused(kernel) | Work::Conv(kernel, _) => {
+            let library = library_gemm(&kernel, buffers).map(|recipe| candidate("matrixmultiply", "gemm", Ok(recipe)));
+            library.into_iter().chain([candidate("interpreter", "blocks", only(interpret(&kernel)))]).collect()
+        }
+        Work::Attention(attention) => builtin("attention", Native::Attention(*attention)),
+        Work::Lines(lines) => builtin("lines", Native::Lines(*lines)),
+        Work::Custom { custom, operands, results } => {
+            let bytes = operands.iter().chain(&results).map(|tensor| Expr::product(&tensor.shape) * tensor.dtype.bytes());
+            let spec = Spec::Closure { bytes: bytes.collect(), scalars: custom.scalars.clone() };
+            let recipe = match &custom.host {
+                Some(host) => only(Call { host: Some(host.clone()), ..call(&custom.name, args, scalars, &spec) }),
+                None => Err(format!("the custom kernel `{}` has no CPU closure and no decomposition", custom.name)),
+            };
+            vec![candidate("closure", &custom.name, recipe)]
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A persistent thread pool for loops that last from microseconds up.
+//!
+//! A model is hundreds of short loops in a row, so workers spin for a while before they sleep, and
+//! each starts on the same share of every loop, which is then still in its cache. The caller works
+//! too, and never waits for a worker that has not joined.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, TryLockError};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+const MAX_THREADS: usize = 256;
+const SPIN: Duration = Duration::from_micros(500);
+
+/// 0 until it is set or first read.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+/// The number of threads that CPU plans use: what [`set_threads`] last set, else `GPU_JIT_THREADS`,
+/// else every core.
+pub fn threads() -> usize {
+    if THREADS.load(Relaxed) == 0 {
+        let asked = std::env::var("GPU_JIT_THREADS").ok().and_then(|text| {
+            let count = text.trim().parse().ok().filter(|&count: &usize| count > 0);
+            count.or_else(|| {
+                tracing::warn!("GPU_JIT_THREADS is `{text}`, which is not a positive number; every core is used");
+                None
+            })
+        });
+        let count = asked.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let _ = THREADS.compare_exchange(0, count.min(MAX_THREADS), Relaxed, Relaxed);
+    }
+    THREADS.load(Relaxed).max(1)
+}
+
+/// Sets the number of threads that CPU plans use, up to 256; 0 restores the default. It changes no
+/// plan and no result.
+pub fn set_threads(count: usize) {
+    THREADS.store(count.min(MAX_THREADS), Relaxed);
+}
+
+type Body<'a> = &'a (dyn Fn(Range<usize>) + Sync);
+
+struct Job<'a> {
+    body: Body<'a>,
+    tasks: usize,
+    threads: usize,
+}
+
+#[repr(align(128))]
+struct Padded<T>(T);
+
+/// The next task of each thread's share.
+static NEXT: [Padded<AtomicUsize>; MAX_THREADS] = [const { Padded(AtomicUsize::new(0)) }; MAX_THREADS];
+/// The count of jobs so far, then the `OPEN` bit, then the number of workers inside the job.
+static STATE: Padded<AtomicU64> = Padded(AtomicU64::new(0));
+const OPEN: u64 = 1 << 16;
+const EPOCH: u64 = OPEN << 1;
+static JOB: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
+static SLEEPERS: AtomicUsize = AtomicUsize::new(0);
+/// Held for the length of a job.
+static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
+
+impl Job<'_> {
+    fn share(&self, thread: usize) -> Range<usize> {
+        let bound = |thread: usize| (self.tasks as u128 * thread as u128 / self.threads as u128) as usize;
+        bound(thread)..bound(thread + 1)
+    }
+
+    /// Does this thread's share, and then helps with the others.
+    fn work(&self, thread: usize) {
+        let least = (self.tasks / (self.threads * 32)).max(1);
+        for owner in (thread..self.threads).chain(0..thread) {
+            let (next, end) = (&NEXT[owner].0, self.share(owner).end);
+            let after = |start: usize| (start + ((end - start) / 4).max(least)).min(end);
+            while let Ok(start) = next.fetch_update(Relaxed, Relaxed, |start| (start < end).then(|| after(start))) {
+                (self.body)(start..after(start));
+            }
+        }
+    }
+}
+
+/// Closes the job and waits for those inside it, even if the caller's share panics.
+struct Close;
+
+impl Drop for Close {
+    fn drop(&mut self) {
+        STATE.0.fetch_and(!OPEN, Relaxed);
+        let mut spins = 0;
+        while STATE.0.load(Acquire) % OPEN != 0 {
+            pause(&mut spins);
+        }
+    }
+}
+
+/// Waits a moment, and now and then lets another thread have the core. True when it did.
+fn pause(spins: &mut u32) -> bool {
+    *spins = (*spins + 1) % 1024;
+    if *spins == 0 { std::thread::yield_now() } else { std::hint::spin_loop() }
+    *spins == 0
+}
+
+/// Calls `body` on ranges that cover `0..tasks` once. Where the pool is in use, this thread does them all.
+pub(super) fn for_each(tasks: usize, body: Body<'_>) {
+    let job = Job { body, tasks, threads: threads().min(tasks) };
+    if job.threads <= 1 {
+        return body(0..tasks);
+    }
+    let mut workers = match WORKERS.try_lock() {
+        Ok(workers) => workers,
+        Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+        Err(TryLockError::WouldBlock) => return body(0..tasks),
+    };
+    for thread in workers.len() + 1..job.threads {
+        // Where a thread cannot start, the others take its share.
+        let Ok(handle) = std::thread::Builder::new().name("gpu-jit".into()).spawn(move || serve(thread)) else { break };
+        workers.push(handle.thread().clone());
+    }
+    (0..job.threads).for_each(|thread| NEXT[thread].0.store(job.share(thread).start, Relaxed));
+    JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+    STATE.0.fetch_add(EPOCH + OPEN, SeqCst);
+    let _close = Close;
+    if SLEEPERS.load(SeqCst) != 0 {
+        workers.iter().take(job.threads - 1).for_each(Thread::unpark);
+    }
+    job.work(0);
+}
+
+fn serve(thread: usize) {
+    let (mut done, mut spins, mut idle) = (0, 0, None);
+    loop {
+        let state = STATE.0.load(Relaxed);
+        if state & OPEN != 0 && state / EPOCH != done {
+            if STATE.0.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
+                // SAFETY: this thread joined while the job was open, and `Close` keeps the job alive until it leaves.
+                let job = unsafe { &*JOB.load(Relaxed).cast::<Job<'_>>() };
+                if thread < job.threads {
+                    // The caller would wait for ever on a worker that unwound.
+                    let work = std::panic::AssertUnwindSafe(|| job.work(thread));
+                    std::panic::catch_unwind(work).unwrap_or_else(|_| std::process::abort());
+                    idle = None;
+                }
+                done = state / EPOCH;
+                STATE.0.fetch_sub(1, Release);
+            }
+        } else if pause(&mut spins) && idle.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            SLEEPERS.fetch_add(1, SeqCst);
+            if STATE.0.load(SeqCst) / EPOCH == state / EPOCH {
+                std::thread::park();
+            }
+            SLEEPERS.fetch_sub(1, SeqCst);
+            idle = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_whoever_else_is_calling() {
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    for tasks in (0..300).chain([10_007]) {
+                        let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                        for_each(tasks, &|range| runs[range].iter().for_each(|count| _ = count.fetch_add(1, Relaxed)));
+                        assert!(runs.iter().all(|count| count.load(Relaxed) == 1), "{tasks} tasks");
+                    }
+                });
+            }
+        });
+    }
+}

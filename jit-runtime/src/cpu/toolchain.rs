@@ -1,0 +1,137 @@
+//! Finding and running the system's C compiler, and opening what it builds.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use libloading::Library;
+
+use super::pool;
+use super::target::Target;
+use crate::error::{Result, err};
+use crate::module::{Artifact, Source};
+
+/// No contraction: a value that a later pass computes again must have the same bits. Integers wrap.
+const FLAGS: [&str; 10] = [
+    "-O2",
+    "-std=gnu11",
+    "-shared",
+    "-fPIC",
+    "-pipe",
+    "-w",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+];
+
+/// The bytes of source that are worth a compiler run of their own.
+const BYTES_A_RUN: usize = 4000;
+
+#[derive(Debug)]
+pub(super) struct Toolchain {
+    program: PathBuf,
+    /// From `GPU_JIT_CC`.
+    flags: Vec<String>,
+    target: Target,
+}
+
+impl Toolchain {
+    /// The command in `GPU_JIT_CC`, else the first usual compiler on the `PATH`; or why there is none.
+    pub fn find(target: Target) -> Result<Self, String> {
+        if cfg!(not(unix)) {
+            return Err("generated C is built only on Unix systems".into());
+        }
+        let command = std::env::var("GPU_JIT_CC").unwrap_or_default();
+        let mut words = command.split_whitespace().map(str::to_owned);
+        let names = match words.next() {
+            Some(name) => vec![name],
+            None if target.arch == std::env::consts::ARCH => ["cc", "gcc", "clang"].map(String::from).into(),
+            None => vec![format!("{}-linux-gnu-gcc", target.arch)],
+        };
+        let program = names.iter().find_map(|name| locate(Path::new(name)));
+        let missing = || format!("no C compiler was found ({}): install one, or set GPU_JIT_CC", names.join(", "));
+        Ok(Self { program: program.ok_or_else(missing)?, flags: words.collect(), target })
+    }
+
+    /// Text that changes when the compiler does. It starts no process.
+    pub fn identity(&self) -> String {
+        let real = self.program.canonicalize().unwrap_or_else(|_| self.program.clone());
+        let stamp = real.metadata().ok().map(|file| (file.len(), file.modified().ok()));
+        format!("{} {:?} {stamp:?}", real.display(), self.flags)
+    }
+
+    pub fn name(&self) -> String {
+        self.program.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Builds the functions in a few parallel runs, each after `prelude`.
+    pub fn compile(&self, prelude: &str, sources: &[Source]) -> Result<Vec<Artifact>> {
+        let bytes: usize = sources.iter().map(|source| source.text.len()).sum();
+        let runs = bytes.div_ceil(BYTES_A_RUN).min(pool::threads()).min(sources.len());
+        let mut groups = vec![(0, Vec::new()); runs];
+        let mut longest_first: Vec<_> = sources.iter().collect();
+        longest_first.sort_by_key(|source| std::cmp::Reverse(source.text.len()));
+        for source in longest_first {
+            if let Some((size, group)) = groups.iter_mut().min_by_key(|(size, _)| *size) {
+                *size += source.text.len();
+                group.push(source);
+            }
+        }
+        std::thread::scope(|scope| {
+            let start = |group| std::thread::Builder::new().spawn_scoped(scope, move || self.run(prelude, group));
+            let runs: Vec<_> = groups.iter().map(|(_, group)| start(group)).collect();
+            let finish = |run: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| {
+                let run = run.map_err(|error| err!(Compile, "cannot start a thread for the C compiler: {error}"))?;
+                run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            runs.into_iter().map(finish).collect()
+        })
+    }
+
+    fn run(&self, prelude: &str, group: &[&Source]) -> Result<Artifact> {
+        let failed = |error: std::io::Error| err!(Compile, "cannot run `{}`: {error}", self.program.display());
+        let source = group.iter().fold(prelude.to_owned(), |text, source| text + "\n" + &source.text);
+        let folder = tempfile::tempdir().map_err(failed)?;
+        std::fs::write(folder.path().join("kernels.c"), &source).map_err(failed)?;
+        let mut command = Command::new(std::path::absolute(&self.program).map_err(failed)?);
+        command.current_dir(folder.path()).args(FLAGS).args(self.target.flags).args(&self.flags);
+        let output = command.args(["kernels.c", "-o", "kernels.so", "-lm"]).stdin(Stdio::null()).output().map_err(failed)?;
+        if !output.status.success() {
+            let log: String = String::from_utf8_lossy(&output.stderr).chars().take(2000).collect();
+            return Err(err!(Compile, "`{}` failed ({}): {}", self.program.display(), output.status, log.trim()));
+        }
+        let binary = std::fs::read(folder.path().join("kernels.so")).map_err(failed)?;
+        Ok(Artifact { functions: group.iter().map(|source| source.name.clone()).collect(), source, binary })
+    }
+}
+
+fn locate(name: &Path) -> Option<PathBuf> {
+    if name.components().count() > 1 {
+        return name.is_file().then(|| name.into());
+    }
+    let folders: Vec<_> = std::env::split_paths(&std::env::var_os("PATH")?).collect();
+    folders.iter().filter(|folder| folder.is_absolute()).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// Opens a library from a private copy of its bytes, so that no later change to a file can reach it.
+/// A folder that is mounted no-exec is passed over.
+///
+/// # Safety
+/// The bytes are a library that `Toolchain` built for a target that this processor runs.
+pub(super) unsafe fn open(binary: &[u8]) -> Result<Library> {
+    let open_in = |folder: &Path| -> Result<Library, Box<dyn std::error::Error>> {
+        // The loader takes a name that it has seen for the same library, so the name is long and random.
+        let mut file = tempfile::Builder::new().prefix("gpu-jit-").rand_bytes(16).suffix(".so").tempfile_in(folder)?;
+        file.write_all(binary)?;
+        // SAFETY: the caller vouches for the bytes, and our libraries have no initialisers.
+        Ok(unsafe { Library::new(file.path()) }?)
+    };
+    let others = std::env::var_os("XDG_RUNTIME_DIR").into_iter().chain(["/dev/shm".into(), "/var/tmp".into()]);
+    open_in(&std::env::temp_dir()).or_else(|error| {
+        others.into_iter().find_map(|folder| open_in(Path::new(&folder)).ok()).ok_or_else(|| {
+            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+            err!(Unavailable, "cannot load compiled code (TMPDIR must be writable, and not no-exec): {cause}")
+        })
+    })
+}
