@@ -62,6 +62,11 @@ impl DType {
         if self.is_half() { Self::F32 } else { self }
     }
 
+    /// The widest type of its kind.
+    pub(crate) const fn widest(self) -> Self {
+        if self.is_float() { Self::F64 } else { Self::I64 }
+    }
+
     /// The least and the greatest value: the infinities, for a float.
     pub(crate) fn range(self) -> (Scalar, Scalar) {
         let ints = |low: i64, high: i64| (Scalar::Int(low), Scalar::Int(high));

@@ -23,6 +23,8 @@ mod module;
 
 mod backend;
 
+mod cpu;
+
 mod device;
 
 mod tensor;
@@ -31,6 +33,7 @@ mod plan;
 
 mod trace;
 
+pub use cpu::{set_threads, threads};
 pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

@@ -1,5 +1,69 @@
 //! Pure passes from a graph to a program: steps, and the buffers between them.
 
+mod align;
+mod decompose;
+mod fuse;
+mod inline;
+mod lower;
+mod merge;
+mod place;
 mod program;
+mod simplify;
 
 pub(crate) use program::*;
+
+use crate::error::Result;
+use crate::graph::{Ir, Op};
+use crate::kernel::{Code, Kernel};
+use crate::options::Options;
+
+/// The program of a checked graph. Its first buffers are the inputs, and the outputs follow.
+pub(crate) fn compile(ir: &Ir, traits: Traits, options: &Options) -> Result<Program> {
+    let mut program = lower::lower(&simplify::simplify(ir, traits), traits, options.fusion);
+    if options.fusion {
+        merge::merge(&mut program, traits);
+    }
+    for step in &mut program.steps {
+        match &mut step.work {
+            Work::Fused(kernel) => *kernel = rounded_once(kernel).tidied(),
+            Work::Conv(kernel, _) => *kernel = rounded_once(kernel),
+            _ => {}
+        }
+        step.values.sort_unstable();
+        step.values.dedup();
+        step.name = step_name(ir, step);
+    }
+    Ok(program)
+}
+
+/// A store rounds to a half type itself, so it needs no cast to that type before it.
+fn rounded_once(kernel: &Kernel) -> Kernel {
+    let mut kernel = kernel.clone();
+    for store in &mut kernel.stores {
+        if let Code::Cast(to, value) = kernel.body[store.value.index()].code
+            && to == store.to.dtype
+            && kernel.body[value.index()].dtype == to.compute()
+        {
+            store.value = value;
+        }
+    }
+    kernel.pruned()
+}
+
+/// The first few distinct operations. Those that only move data count where there is nothing else.
+fn step_name(ir: &Ir, step: &Step) -> String {
+    const MAX_NAMES: usize = 4;
+    let nodes = step.values.iter().map(|&value| ir.node(value)).filter(|node| !node.op.is_view());
+    let (minor, main): (Vec<_>, Vec<_>) = nodes.partition(|node| node.operands.is_empty() || node.op == Op::Cast);
+    let mut ops: Vec<_> = if main.is_empty() { minor } else { main }.iter().map(|node| &node.op).collect();
+    // What defines the step is named even where many small operations come before it.
+    let is_pointwise = |op: &Op| matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Where);
+    ops.drain(..ops.iter().position(|op| !is_pointwise(op)).map_or(0, |first| first.saturating_sub(2)));
+    let mut names = Vec::new();
+    for name in ops.iter().map(|op| op.name()) {
+        if names.len() < MAX_NAMES && !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    if names.is_empty() { "copy".into() } else { names.join("_") }
+}

@@ -148,7 +148,9 @@ impl Work {
     pub fn tensors_mut(&mut self) -> Vec<&mut Strided> {
         match self {
             Self::Fused(_) | Self::Conv(..) => Vec::new(),
-            Self::Attention(a) => [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).chain([&mut a.out]).collect(),
+            Self::Attention(a) => {
+                [&mut a.q, &mut a.k, &mut a.v].into_iter().chain(&mut a.mask).chain([&mut a.out]).collect()
+            }
             Self::Lines(lines) => match &mut **lines {
                 Lines::Cumsum { x, out } => vec![x, out],
                 Lines::Scatter { indices, source, out, .. } => vec![indices, source, out],

@@ -74,7 +74,11 @@ fn native_candidates(step: &Step, buffers: &[Buffer]) -> Vec<Candidate> {
     let mut work = step.work.clone();
     let (args, scalars) = localize_work(&mut work);
     let builtin = |name: &str, native| {
-        vec![candidate("builtin", name, only(call(name, args.clone(), scalars.clone(), &Spec::Native(Box::new(native)))))]
+        vec![candidate(
+            "builtin",
+            name,
+            only(call(name, args.clone(), scalars.clone(), &Spec::Native(Box::new(native)))),
+        )]
     };
     match work {
         Work::Fused(kernel) | Work::Conv(kernel, _) => {
@@ -84,7 +88,8 @@ fn native_candidates(step: &Step, buffers: &[Buffer]) -> Vec<Candidate> {
         Work::Attention(attention) => builtin("attention", Native::Attention(*attention)),
         Work::Lines(lines) => builtin("lines", Native::Lines(*lines)),
         Work::Custom { custom, operands, results } => {
-            let bytes = operands.iter().chain(&results).map(|tensor| Expr::product(&tensor.shape) * tensor.dtype.bytes());
+            let bytes =
+                operands.iter().chain(&results).map(|tensor| Expr::product(&tensor.shape) * tensor.dtype.bytes());
             let spec = Spec::Closure { bytes: bytes.collect(), scalars: custom.scalars.clone() };
             let recipe = match &custom.host {
                 Some(host) => only(Call { host: Some(host.clone()), ..call(&custom.name, args, scalars, &spec) }),

@@ -97,7 +97,11 @@ impl Drop for Close {
 /// Waits a moment, and now and then lets another thread have the core. True when it did.
 fn pause(spins: &mut u32) -> bool {
     *spins = (*spins + 1) % 1024;
-    if *spins == 0 { std::thread::yield_now() } else { std::hint::spin_loop() }
+    if *spins == 0 {
+        std::thread::yield_now()
+    } else {
+        std::hint::spin_loop()
+    }
     *spins == 0
 }
 

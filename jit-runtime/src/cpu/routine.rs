@@ -27,10 +27,17 @@ const PARALLEL_COST: i64 = 40_000;
 pub(super) enum Spec {
     /// A generated function over `tasks` independent tasks, which take about `cost` element
     /// operations in all and `scratch` bytes on each thread.
-    Generated { tasks: Expr, cost: Expr, scratch: Expr },
+    Generated {
+        tasks: Expr,
+        cost: Expr,
+        scratch: Expr,
+    },
     Native(Box<Native>),
     /// The user's closure: the bytes in each argument, and the integers that it is given.
-    Closure { bytes: Vec<Expr>, scalars: Vec<Expr> },
+    Closure {
+        bytes: Vec<Expr>,
+        scalars: Vec<Expr>,
+    },
 }
 
 /// `(buffers, scalars, first task, end of tasks, scratch)`.
@@ -67,11 +74,14 @@ impl Routines {
         }
         let routine = |call: &Call| {
             let name = &call.name;
-            let spec = Spec::deserialize(&call.spec).map_err(|error| err!(Format, "the call `{name}` is damaged: {error}"))?;
+            let spec =
+                Spec::deserialize(&call.spec).map_err(|error| err!(Format, "the call `{name}` is damaged: {error}"))?;
             let function = functions.get(name).copied();
             let host = call.host.clone().map(|host| (host, call.args.iter().filter(|arg| !arg.writes).count()));
             match spec {
-                Spec::Generated { .. } if function.is_none() => Err(err!(Format, "no library has the function `{name}`")),
+                Spec::Generated { .. } if function.is_none() => {
+                    Err(err!(Format, "no library has the function `{name}`"))
+                }
                 Spec::Closure { .. } if host.is_none() => Err(err!(Format, "the closure of `{name}` cannot be stored")),
                 _ => {
                     let buffers = call.args.iter().map(|arg| arg.buffer.index()).collect();
@@ -117,7 +127,10 @@ impl Routine {
                     _ => pool::for_each(tasks, &body),
                 }
                 if starved.into_inner() {
-                    return Err(err!(OutOfMemory, "the host is out of memory: it cannot give {bytes} bytes of scratch"));
+                    return Err(err!(
+                        OutOfMemory,
+                        "the host is out of memory: it cannot give {bytes} bytes of scratch"
+                    ));
                 }
                 Ok(())
             }

@@ -28,7 +28,14 @@ const TARGETS: [Target; 6] = [
     x86("x86-64-v2", &["-march=x86-64-v2"], 4, 2),
     x86("x86-64", &["-march=x86-64"], 4, 1),
     Target { name: "aarch64", arch: "aarch64", flags: &["-march=armv8-a"], lanes: 4, registers: 32, level: 1 },
-    Target { name: std::env::consts::ARCH, arch: std::env::consts::ARCH, flags: &[], lanes: 4, registers: 16, level: 1 },
+    Target {
+        name: std::env::consts::ARCH,
+        arch: std::env::consts::ARCH,
+        flags: &[],
+        lanes: 4,
+        registers: 16,
+        level: 1,
+    },
 ];
 
 impl Target {

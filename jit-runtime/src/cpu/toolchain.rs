@@ -96,7 +96,8 @@ impl Toolchain {
         std::fs::write(folder.path().join("kernels.c"), &source).map_err(failed)?;
         let mut command = Command::new(std::path::absolute(&self.program).map_err(failed)?);
         command.current_dir(folder.path()).args(FLAGS).args(self.target.flags).args(&self.flags);
-        let output = command.args(["kernels.c", "-o", "kernels.so", "-lm"]).stdin(Stdio::null()).output().map_err(failed)?;
+        let output =
+            command.args(["kernels.c", "-o", "kernels.so", "-lm"]).stdin(Stdio::null()).output().map_err(failed)?;
         if !output.status.success() {
             let log: String = String::from_utf8_lossy(&output.stderr).chars().take(2000).collect();
             return Err(err!(Compile, "`{}` failed ({}): {}", self.program.display(), output.status, log.trim()));

@@ -38,7 +38,9 @@ pub(super) unsafe fn run(work: &Attention, view: impl Fn(&Strided) -> Result<Vie
                     (peak, total) = (new_peak, total * kept + weight);
                     (0..).zip(&mut sums).for_each(|(e, sum)| *sum = *sum * kept + weight * values.get(e).as_f64());
                 }
-                (0..).zip(sums).for_each(|(e, sum)| result.set(e, Scalar::Float(if total == 0.0 { 0.0 } else { sum / total })));
+                (0..)
+                    .zip(sums)
+                    .for_each(|(e, sum)| result.set(e, Scalar::Float(if total == 0.0 { 0.0 } else { sum / total })));
             }
         }
     });

@@ -28,9 +28,13 @@ pub(super) unsafe fn run(a: &View, b: &View, c: &View) -> Result<()> {
             // SAFETY: the tile lies in the three views, and tasks write different tiles.
             unsafe {
                 if wide {
-                    matrixmultiply::dgemm(m, k, n, 1.0, a.0 as _, a.1, a.2, b.0 as _, b.1, b.2, 0.0, c.0 as _, c.1, c.2);
+                    matrixmultiply::dgemm(
+                        m, k, n, 1.0, a.0 as _, a.1, a.2, b.0 as _, b.1, b.2, 0.0, c.0 as _, c.1, c.2,
+                    );
                 } else {
-                    matrixmultiply::sgemm(m, k, n, 1.0, a.0 as _, a.1, a.2, b.0 as _, b.1, b.2, 0.0, c.0 as _, c.1, c.2);
+                    matrixmultiply::sgemm(
+                        m, k, n, 1.0, a.0 as _, a.1, a.2, b.0 as _, b.1, b.2, 0.0, c.0 as _, c.1, c.2,
+                    );
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use super::view::{read, write};
 use super::{spread, value};
-use crate::dtype::{DType, Scalar};
+use crate::dtype::Scalar;
 use crate::error::Result;
 use crate::expr::{Atom, Expr};
 use crate::graph::{Binary, Reduction};
@@ -80,7 +80,7 @@ impl Block<'_> {
             for (&val, totals) in pass.reductions.iter().zip(&mut totals) {
                 let (operands, combine) = (kernel.instr(val).code.operands(), operation(val).combiner());
                 // Floats accumulate in f64, and integers in i64, until the row ends.
-                let wide = if kernel.instr(val).dtype.is_float() { DType::F64 } else { DType::I64 };
+                let wide = kernel.instr(val).dtype.widest();
                 for (row, total) in totals.iter_mut().enumerate() {
                     for lane in row * width..row * width + live {
                         let factors = operands.iter().map(|operand| self.values[operand.index()][lane]);
@@ -115,7 +115,9 @@ impl Block<'_> {
             let mut product = vec![term.coefficient; self.lanes];
             for atom in &term.factors {
                 let factor = match (atom, atom.operands()) {
-                    (_, Some((a, b))) => self.index(a).into_iter().zip(self.index(b)).map(|(a, b)| atom.apply(a, b)).collect(),
+                    (_, Some((a, b))) => {
+                        self.index(a).into_iter().zip(self.index(b)).map(|(a, b)| atom.apply(a, b)).collect()
+                    }
                     (&Atom::Axis(axis), _) => self.coordinates[axis as usize].clone(),
                     (&Atom::Val(val), _) => self.values[val as usize].iter().map(|value| value.as_i64()).collect(),
                     _ => vec![Expr::from(atom.clone()).eval(self.symbols).unwrap_or(0); self.lanes],
@@ -136,10 +138,15 @@ impl Block<'_> {
                 Code::Const(value) => vec![value; self.lanes],
                 Code::Runtime(symbol) => {
                     let bits = self.symbols[symbol as usize];
-                    vec![if dtype.is_float() { Scalar::Float(f64::from_bits(bits as u64)) } else { Scalar::Int(bits) }; self.lanes]
+                    vec![
+                        if dtype.is_float() { Scalar::Float(f64::from_bits(bits as u64)) } else { Scalar::Int(bits) };
+                        self.lanes
+                    ]
                 }
                 Code::Index(ref expr) => self.index(expr).into_iter().map(Scalar::Int).collect(),
-                Code::Test(ref expr) => self.index(expr).into_iter().map(|value| Scalar::Int((value >= 0).into())).collect(),
+                Code::Test(ref expr) => {
+                    self.index(expr).into_iter().map(|value| Scalar::Int((value >= 0).into())).collect()
+                }
                 Code::Load(ref from, mask) => {
                     let load = |(lane, index)| match mask.map(|mask| self.values[mask.index()][lane]) {
                         Some(Scalar::Int(0)) => Scalar::Int(0).cast(dtype),
@@ -153,9 +160,10 @@ impl Block<'_> {
                     let operands = self.kernel.instr(a).dtype;
                     of(a).zip(of(b)).map(|(a, b)| op.apply(a, b, operands)).collect()
                 }
-                Code::Select(condition, a, b) => {
-                    of(condition).zip(of(a).zip(of(b))).map(|(is, (a, b))| if is.as_i64() != 0 { a } else { b }).collect()
-                }
+                Code::Select(condition, a, b) => of(condition)
+                    .zip(of(a).zip(of(b)))
+                    .map(|(is, (a, b))| if is.as_i64() != 0 { a } else { b })
+                    .collect(),
                 Code::Cast(to, a) => of(a).map(|a| a.cast(to)).collect(),
                 Code::Reduce(..) | Code::Dot(..) => continue, // A pass gives these.
             };

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::spread;
 use super::view::{Line, View};
 use crate::compile::{Lines, Strided};
-use crate::dtype::{DType, Scalar};
+use crate::dtype::Scalar;
 use crate::error::Result;
 use crate::graph::Binary;
 
@@ -20,7 +20,7 @@ pub(super) unsafe fn run(work: &Lines, view: impl Fn(&Strided) -> Result<View>) 
     };
     match work {
         Lines::Cumsum { x, out } => {
-            let wide = if out.dtype.is_float() { DType::F64 } else { DType::I64 };
+            let wide = out.dtype.widest();
             each([x, out, out], &|[x, out, _]| {
                 let mut sum = Scalar::Int(0).cast(wide);
                 for index in 0..x.len {
@@ -46,30 +46,32 @@ pub(super) unsafe fn run(work: &Lines, view: impl Fn(&Strided) -> Result<View>) 
                 }
             })
         }
-        &Lines::TopK { ref x, ref values, ref indices, largest } => each([x, values, indices], &|[x, values, indices]| {
-            let order = |a: &(Scalar, i64), b: &(Scalar, i64)| {
-                if largest { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
-            };
-            // Candidates gather until there are twice as many as wanted, and then the better half stays.
-            let (k, mut best, mut worst) = (values.len as usize, Vec::new(), None);
-            for index in 0..if k == 0 { 0 } else { x.len } {
-                // SAFETY: the index is below the line's length.
-                let element = (unsafe { x.get(index) }, index);
-                best.extend(worst.is_none_or(|worst| order(&element, &worst).is_lt()).then_some(element));
-                if best.len() == 2 * k {
-                    worst = Some(*best.select_nth_unstable_by(k - 1, order).1);
-                    best.truncate(k);
+        &Lines::TopK { ref x, ref values, ref indices, largest } => {
+            each([x, values, indices], &|[x, values, indices]| {
+                let order = |a: &(Scalar, i64), b: &(Scalar, i64)| {
+                    if largest { compare(b.0, a.0) } else { compare(a.0, b.0) }.then(a.1.cmp(&b.1))
+                };
+                // Candidates gather until there are twice as many as wanted, and then the better half stays.
+                let (k, mut best, mut worst) = (values.len as usize, Vec::new(), None);
+                for index in 0..if k == 0 { 0 } else { x.len } {
+                    // SAFETY: the index is below the line's length.
+                    let element = (unsafe { x.get(index) }, index);
+                    best.extend(worst.is_none_or(|worst| order(&element, &worst).is_lt()).then_some(element));
+                    if best.len() == 2 * k {
+                        worst = Some(*best.select_nth_unstable_by(k - 1, order).1);
+                        best.truncate(k);
+                    }
                 }
-            }
-            best.sort_unstable_by(order);
-            for (place, (value, index)) in (0..values.len).zip(best) {
-                // SAFETY: both lines have this length, and this thread alone has them.
-                unsafe {
-                    values.set(place, value);
-                    indices.set(place, Scalar::Int(index));
+                best.sort_unstable_by(order);
+                for (place, (value, index)) in (0..values.len).zip(best) {
+                    // SAFETY: both lines have this length, and this thread alone has them.
+                    unsafe {
+                        values.set(place, value);
+                        indices.set(place, Scalar::Int(index));
+                    }
                 }
-            }
-        }),
+            })
+        }
     }
 }
 

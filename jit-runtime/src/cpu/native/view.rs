@@ -95,7 +95,13 @@ impl View {
 
     pub fn line(&self, point: i64) -> Line {
         let last = self.shape.len() - 1;
-        Line { base: self.base, dtype: self.dtype, start: self.start(point, 1), step: self.strides[last], len: self.shape[last] }
+        Line {
+            base: self.base,
+            dtype: self.dtype,
+            start: self.start(point, 1),
+            step: self.strides[last],
+            len: self.shape[last],
+        }
     }
 }
 

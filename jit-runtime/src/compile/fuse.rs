@@ -1,0 +1,235 @@
+//! Decides which values go to memory. Every other value is computed inside each kernel that reads it.
+//!
+//! It errs towards memory: the merge pass joins kernels over the same rows again, and drops the
+//! stores that are then unread.
+
+use rustc_hash::FxHashMap;
+
+use crate::dtype::DType;
+use crate::graph::{Ir, Node, Op, Role, ValueId};
+
+/// Past these a value goes to memory, which bounds a kernel's size and the depth of its lowering.
+const MAX_OPERATIONS: u32 = 128;
+const MAX_LOADS: u32 = 24;
+const MAX_RESHAPES: u32 = 4;
+/// The most places in one kernel at which a value is computed again.
+const MAX_PATHS: usize = 4;
+/// A cat of more pieces is written a piece at a time.
+pub(super) const MAX_FUSED_PIECES: usize = 8;
+/// A value of up to this many operations may be cheaper to compute twice than to store.
+const FEW_OPERATIONS: u32 = 12;
+/// A matmul of up to this many rows computes its left operand as it goes.
+const FEW_ROWS: i64 = 4;
+
+/// Whether each node's results are in memory. `outputs` are, and nodes that are not `live` are ignored.
+pub(super) fn in_memory(ir: &Ir, live: &[bool], outputs: &[ValueId], fusion: bool) -> Vec<bool> {
+    let mut stored: Vec<_> = ir.nodes().iter().map(|node| has_own_step(node) || !(fusion || is_free(node))).collect();
+    outputs.iter().for_each(|&value| stored[ir.position(value)] = true);
+    let facts = facts(ir);
+    store_shared(ir, live, &facts, &mut stored);
+    store_large_and_overwritten(ir, live, &mut stored);
+    stored
+}
+
+fn has_own_step(node: &Node) -> bool {
+    match node.op {
+        Op::Cat { .. } => node.operands.len() > MAX_FUSED_PIECES,
+        Op::Input(_) | Op::Update { .. } | Op::Reduce { .. } | Op::Matmul | Op::Conv(_) => true,
+        Op::Attention(_) | Op::Scatter { .. } | Op::Cumsum { .. } | Op::TopK { .. } | Op::Custom(_) => true,
+        _ => false,
+    }
+}
+
+fn is_free(node: &Node) -> bool {
+    node.op.is_view() || node.operands.is_empty()
+}
+
+fn is_costly(op: &Op) -> bool {
+    matches!(op, Op::Unary(op) if op.is_costly()) || matches!(op, Op::Binary(op) if op.is_costly())
+}
+
+/// What it takes to compute a value from the graph's inputs alone.
+#[derive(Clone, Copy, Default)]
+struct Facts {
+    operations: u32,
+    loads: u32,
+    costly: bool,
+    /// It reads 8-bit integers, as packed weights are, so its result is larger than what it reads.
+    unpacks: bool,
+    /// It changes from call to call.
+    varies: bool,
+    /// The bytes of the constant inputs that it reads.
+    constant_bytes: i64,
+}
+
+fn facts(ir: &Ir) -> Vec<Facts> {
+    let mut all: Vec<Facts> = Vec::with_capacity(ir.nodes().len());
+    for node in ir.nodes() {
+        let mut facts = Facts { costly: is_costly(&node.op), ..Facts::default() };
+        facts.varies = node.results().any(|value| ir.ty(value).elements().as_const().is_none());
+        match node.op {
+            Op::Input(input) | Op::Update { input } => {
+                facts.loads = 1;
+                facts.unpacks = matches!(ir.ty(node.result).dtype, DType::I8 | DType::U8);
+                facts.varies |= ir.signature.inputs[input as usize].role != Role::Constant;
+                facts.constant_bytes = bytes(ir, node.result);
+            }
+            _ => {
+                facts.operations = if has_own_step(node) { u32::MAX } else { (!is_free(node)).into() };
+                facts.varies |= matches!(node.op, Op::Size(_) | Op::Runtime(_));
+                facts.varies |= matches!(&node.op, Op::Slice { start, .. } if start.as_const().is_none());
+                for operand in node.operands.iter().map(|&operand| all[ir.position(operand)]) {
+                    facts.operations = facts.operations.saturating_add(operand.operations);
+                    facts.loads = facts.loads.saturating_add(operand.loads);
+                    facts.costly |= operand.costly;
+                    facts.unpacks |= operand.unpacks;
+                    facts.varies |= operand.varies;
+                    facts.constant_bytes = facts.constant_bytes.saturating_add(operand.constant_bytes);
+                }
+            }
+        }
+        all.push(facts);
+    }
+    all
+}
+
+fn bytes(ir: &Ir, value: ValueId) -> i64 {
+    (ir.ty(value).elements() * ir.ty(value).dtype.bytes()).estimate()
+}
+
+/// What a reader asks of a value.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    /// It may be computed where it is read.
+    Anything,
+    /// A matmul reads it many times over: only unpacking and widening are left to the reader.
+    Operand,
+    /// A step takes it as a tensor.
+    Memory,
+}
+
+/// One way in which a kernel reaches a value. Equal paths reach it at the same index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Path {
+    /// The node whose kernel it is.
+    root: usize,
+    /// Numbers the chain of views from there.
+    route: usize,
+    need: Need,
+    /// The number of points in that kernel.
+    points: i64,
+}
+
+/// Walks back from the outputs, and stores what would otherwise be computed too often.
+fn store_shared(ir: &Ir, live: &[bool], facts: &[Facts], stored: &mut [bool]) {
+    let mut paths: Vec<Vec<Path>> = vec![Vec::new(); stored.len()];
+    let mut routes = FxHashMap::default();
+    for (position, node) in ir.nodes().iter().enumerate().rev().filter(|&(position, _)| live[position]) {
+        let mut here = std::mem::take(&mut paths[position]);
+        stored[position] = stored[position] || is_worth_storing(ir, node, facts, &here);
+        if stored[position] {
+            let widest = node.operands.iter().copied().chain(node.results()).map(|value| ir.ty(value).elements().estimate());
+            here = vec![Path { root: position, route: 0, need: Need::Anything, points: widest.max().unwrap_or(0) }];
+        }
+        let keeps_index = matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Cast | Op::Reduce { .. });
+        for (place, &operand) in node.operands.iter().enumerate() {
+            for path in &here {
+                let need = match node.op {
+                    Op::Matmul if place == 0 && has_few_rows(ir, operand) => Need::Anything,
+                    Op::Matmul => Need::Operand,
+                    Op::Scatter { .. } if place == 0 => Need::Anything,
+                    Op::Conv(_) | Op::Attention(_) | Op::Scatter { .. } | Op::Cumsum { .. } => Need::Memory,
+                    Op::TopK { .. } | Op::Custom(_) => Need::Memory,
+                    Op::Cast if !facts[position].unpacks => path.need,
+                    _ if node.op.is_view() => path.need,
+                    _ => Need::Anything,
+                };
+                let next = routes.len() + 1;
+                let route = if keeps_index { path.route } else { *routes.entry((path.route, position, place)).or_insert(next) };
+                let (path, known) = (Path { route, need, ..*path }, &mut paths[ir.position(operand)]);
+                // One path too many says all that more would, unless it asks for more.
+                if !known.contains(&path) && (known.len() <= MAX_PATHS || known.iter().all(|known| known.need < need)) {
+                    known.push(path);
+                }
+            }
+        }
+    }
+}
+
+fn has_few_rows(ir: &Ir, lhs: ValueId) -> bool {
+    let rows = ir.ty(lhs).shape.iter().rev().skip(1);
+    crate::expr::Expr::product(rows).as_const().is_some_and(|rows| rows <= FEW_ROWS)
+}
+
+fn is_worth_storing(ir: &Ir, node: &Node, facts: &[Facts], paths: &[Path]) -> bool {
+    let need = paths.iter().map(|path| path.need).max();
+    if node.op.is_view() || need == Some(Need::Memory) {
+        return !node.op.is_view();
+    }
+    let (own, ty) = (facts[ir.position(node.result)], ir.ty(node.result));
+    let few = own.operations <= FEW_OPERATIONS;
+    let widens = node.op == Op::Cast && ty.dtype.bits() > ir.ty(node.operands[0]).dtype.bits();
+    if widens || (few && own.unpacks && !own.costly) {
+        return false;
+    }
+    // What constants give is kept between calls, unless that would take more memory than they do.
+    let is_last_constant = !own.varies && own.loads > 0 && paths.iter().any(|path| facts[path.root].varies);
+    if need == Some(Need::Operand) || (is_last_constant && bytes(ir, node.result) <= own.constant_bytes) {
+        return true;
+    }
+    if few && (own.loads == 0 || (own.loads == 1 && !own.costly)) {
+        return false;
+    }
+    let repeats = |path: &Path| path.points >= 1 << 18 && path.points / 16 >= ty.elements().estimate() && !ty.elements().is(1);
+    paths.len() > MAX_PATHS
+        || paths.iter().any(|path| path.root != paths[0].root)
+        || (is_costly(&node.op) && paths.iter().any(repeats))
+}
+
+/// Walks forward, and stores what has grown too large to inline, or is used after an update of an input that it reads.
+fn store_large_and_overwritten(ir: &Ir, live: &[bool], stored: &mut [bool]) {
+    #[derive(Clone, Copy)]
+    struct Inlined {
+        operations: u32,
+        loads: u32,
+        reshapes: u32,
+        /// The first update that writes over something that it reads.
+        expires: usize,
+    }
+    let nodes = || ir.nodes().iter().enumerate().filter(|&(position, _)| live[position]);
+    let load = Inlined { operations: 0, loads: 1, reshapes: 0, expires: usize::MAX };
+    let (mut inlined, mut last_use) = (vec![load; stored.len()], vec![0; stored.len()]);
+    let mut versions = FxHashMap::default();
+    for (position, node) in nodes() {
+        node.operands.iter().for_each(|&operand| last_use[ir.position(operand)] = position);
+        if let Op::Input(input) | Op::Update { input } = node.op
+            && let Some(earlier) = versions.insert(input, position)
+        {
+            inlined[earlier].expires = position;
+        }
+    }
+    for (position, node) in nodes() {
+        if stored[position] {
+            continue;
+        }
+        let mut own = Inlined { operations: 1, loads: 0, ..load };
+        for operand in node.operands.iter().map(|&operand| inlined[ir.position(operand)]) {
+            own.operations += operand.operations;
+            own.loads += operand.loads;
+            own.reshapes = own.reshapes.max(operand.reshapes);
+            own.expires = own.expires.min(operand.expires);
+        }
+        let sizes = |value| ir.ty(value).shape.iter().filter(|size| !size.is(1));
+        own.reshapes += u32::from(match node.op {
+            Op::Reshape => !sizes(node.result).eq(sizes(node.operands[0])),
+            Op::Pad { fill, .. } => !matches!(fill, crate::graph::Fill::Value(_)),
+            _ => false,
+        });
+        let large = own.operations > MAX_OPERATIONS || own.loads > MAX_LOADS || own.reshapes > MAX_RESHAPES;
+        // Storing a broadcast would take more memory than storing what comes after it.
+        stored[position] = (large && node.op != Op::Expand) || last_use[position] > own.expires;
+        if !stored[position] {
+            inlined[position] = own;
+        }
+    }
+}
