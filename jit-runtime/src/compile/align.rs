@@ -39,7 +39,8 @@ fn take(parts: &mut Vec<Part>, place: usize, extent: &Expr) -> Option<Part> {
         return Some(parts.remove(place));
     }
     let rest = whole.extent.exact_div(extent)?;
-    parts[place] = Part { axis: whole.axis, scale: &whole.scale * extent, extent: rest, stride: &whole.stride * extent };
+    parts[place] =
+        Part { axis: whole.axis, scale: &whole.scale * extent, extent: rest, stride: &whole.stride * extent };
     Some(Part { extent: extent.clone(), ..whole })
 }
 
@@ -69,7 +70,8 @@ pub(super) fn align(lead: &Kernel, other: &Kernel, shared: [&Expr; 2]) -> Option
         }
         common.push((our, Some(their)));
     }
-    let once_a_row = !other.has_reduction() && ours.iter().all(is_reduced) && !common.iter().any(|(our, _)| is_reduced(our));
+    let once_a_row =
+        !other.has_reduction() && ours.iter().all(is_reduced) && !common.iter().any(|(our, _)| is_reduced(our));
     if !ours.is_empty() && !once_a_row {
         return None;
     }

@@ -7,7 +7,13 @@ use crate::expr::Expr;
 use crate::graph::{Binary, Fill, Op, Reduction, Type, Unary, ValueId, Window};
 
 /// The node's result in plainer operations, or `None` if it stays as it is.
-pub(super) fn decompose(g: &mut Simplified, op: &Op, operands: &[ValueId], ty: &Type, traits: Traits) -> Option<ValueId> {
+pub(super) fn decompose(
+    g: &mut Simplified,
+    op: &Op,
+    operands: &[ValueId],
+    ty: &Type,
+    traits: Traits,
+) -> Option<ValueId> {
     let result = match *op {
         Op::Softmax { axis, log } => softmax(g, operands[0], axis, log),
         Op::Norm { axes, center } => norm(g, operands[0], operands[1], axes, center),
@@ -71,11 +77,14 @@ fn random(g: &mut Simplified, seed: ValueId, draw: u32, ty: &Type) -> ValueId {
         with(g, Binary::And, signed, u64::MAX >> count)
     };
     let mix = |g: &mut Simplified, start| {
-        [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)].into_iter().fold(start, |x, (count, factor)| {
-            let high = shifted(g, x, count);
-            let mixed = g.binary(Binary::Xor, x, high);
-            with(g, Binary::Mul, mixed, factor)
-        })
+        [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)].into_iter().fold(
+            start,
+            |x, (count, factor)| {
+                let high = shifted(g, x, count);
+                let mixed = g.binary(Binary::Xor, x, high);
+                with(g, Binary::Mul, mixed, factor)
+            },
+        )
     };
     let key = with(g, Binary::Add, seed, 0xd1b5_4a32_d192_ed03_u64.wrapping_mul(u64::from(draw) + 1));
     let key = mix(g, key);

@@ -128,7 +128,8 @@ fn store_shared(ir: &Ir, live: &[bool], facts: &[Facts], stored: &mut [bool]) {
         let mut here = std::mem::take(&mut paths[position]);
         stored[position] = stored[position] || is_worth_storing(ir, node, facts, &here);
         if stored[position] {
-            let widest = node.operands.iter().copied().chain(node.results()).map(|value| ir.ty(value).elements().estimate());
+            let widest =
+                node.operands.iter().copied().chain(node.results()).map(|value| ir.ty(value).elements().estimate());
             here = vec![Path { root: position, route: 0, need: Need::Anything, points: widest.max().unwrap_or(0) }];
         }
         let keeps_index = matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Cast | Op::Reduce { .. });
@@ -145,7 +146,8 @@ fn store_shared(ir: &Ir, live: &[bool], facts: &[Facts], stored: &mut [bool]) {
                     _ => Need::Anything,
                 };
                 let next = routes.len() + 1;
-                let route = if keeps_index { path.route } else { *routes.entry((path.route, position, place)).or_insert(next) };
+                let route =
+                    if keeps_index { path.route } else { *routes.entry((path.route, position, place)).or_insert(next) };
                 let (path, known) = (Path { route, need, ..*path }, &mut paths[ir.position(operand)]);
                 // One path too many says all that more would, unless it asks for more.
                 if !known.contains(&path) && (known.len() <= MAX_PATHS || known.iter().all(|known| known.need < need)) {
@@ -180,7 +182,8 @@ fn is_worth_storing(ir: &Ir, node: &Node, facts: &[Facts], paths: &[Path]) -> bo
     if few && (own.loads == 0 || (own.loads == 1 && !own.costly)) {
         return false;
     }
-    let repeats = |path: &Path| path.points >= 1 << 18 && path.points / 16 >= ty.elements().estimate() && !ty.elements().is(1);
+    let repeats =
+        |path: &Path| path.points >= 1 << 18 && path.points / 16 >= ty.elements().estimate() && !ty.elements().is(1);
     paths.len() > MAX_PATHS
         || paths.iter().any(|path| path.root != paths[0].root)
         || (is_costly(&node.op) && paths.iter().any(repeats))

@@ -19,9 +19,11 @@ struct Lowering<'a> {
 
 pub(super) fn lower(graph: &Simplified, traits: Traits, fusion: bool) -> Program {
     let (ir, live) = (&graph.ir, live_nodes(&graph.ir));
-    let mut lowering = Lowering { ir, origins: &graph.origins, places: vec![None; ir.value_count()], program: Program::default() };
+    let mut lowering =
+        Lowering { ir, origins: &graph.origins, places: vec![None; ir.value_count()], program: Program::default() };
     let inputs = (0..).zip(&ir.signature.inputs);
-    let inputs: Vec<_> = inputs.map(|(i, input)| lowering.port(&input.port, Home::Input(i), input.role == Role::Constant)).collect();
+    let inputs: Vec<_> =
+        inputs.map(|(i, input)| lowering.port(&input.port, Home::Input(i), input.role == Role::Constant)).collect();
 
     // An output is its value's own memory where it can be, and else a copy.
     let (mut claimed, mut copies) = (vec![None; ir.value_count()], vec![Vec::new(); ir.value_count()]);
@@ -72,7 +74,11 @@ impl Lowering<'_> {
 
     fn port(&mut self, port: &Port, home: Home, constant: bool) -> Strided {
         let constant = constant && port.span().as_const().is_some();
-        self.buffer(Buffer { dtype: port.dtype, elements: port.span(), home, constant }, &port.shape, port.strides.clone())
+        self.buffer(
+            Buffer { dtype: port.dtype, elements: port.span(), home, constant },
+            &port.shape,
+            port.strides.clone(),
+        )
     }
 
     fn temporary(&mut self, ty: &Type, order: Option<&[usize]>) -> Strided {
@@ -137,7 +143,13 @@ impl Lowering<'_> {
         let lying = inliner.locate(value, axes.clone()).and_then(|Access { buffer, dtype, index }| {
             let forward = |axis| index.stride(axis).filter(|stride| Domain::NONE.non_negative(stride));
             let strides = (0..axes.len()).map(forward).collect::<Option<Vec<_>>>()?;
-            Some(Strided { buffer, dtype, offset: &index - Expr::dot(&axes, &strides), shape: ty.shape.clone(), strides })
+            Some(Strided {
+                buffer,
+                dtype,
+                offset: &index - Expr::dot(&axes, &strides),
+                shape: ty.shape.clone(),
+                strides,
+            })
         });
         lying.filter(usable).unwrap_or_else(|| {
             let (copy, first_step) = (self.temporary(ty, None), self.program.steps.len());
@@ -162,7 +174,10 @@ impl Lowering<'_> {
             Op::Cat { axis } => return self.cat(node, axis, out),
             Op::Conv(ref window) => {
                 let (x, w) = (operand(0), operand(1));
-                Work::Conv(self.convolution(&x, &w, window, out), Box::new(Convolution { x, w, window: window.clone() }))
+                Work::Conv(
+                    self.convolution(&x, &w, window, out),
+                    Box::new(Convolution { x, w, window: window.clone() }),
+                )
             }
             Op::Attention(ref options) => {
                 let (q, k, v, mask) = (operand(0), operand(1), operand(2), (operands.len() > 3).then(|| operand(3)));
@@ -179,7 +194,8 @@ impl Lowering<'_> {
                 lines(Lines::Scatter { indices, source, out: along(out, axis), add })
             }
             Op::Custom(ref custom) => {
-                let whole = |tensor: &Strided| tensor.offset.is(0) && place::is_contiguous(&tensor.shape, &tensor.strides);
+                let whole =
+                    |tensor: &Strided| tensor.offset.is(0) && place::is_contiguous(&tensor.shape, &tensor.strides);
                 let operands = operands.iter().map(|&operand| self.tensor(operand, whole)).collect();
                 Work::Custom { custom: custom.clone(), operands, results: results.to_vec() }
             }
@@ -191,7 +207,8 @@ impl Lowering<'_> {
     fn reduce(&mut self, op: Reduction, axes: &[usize], x: ValueId, out: &Strided, position: usize) {
         let shape = &self.ir.ty(x).shape;
         let order: Vec<_> = (0..shape.len()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
-        let mut inliner = self.inliner(order.iter().map(|&axis| shape[axis].clone()).collect(), shape.len() - axes.len());
+        let mut inliner =
+            self.inliner(order.iter().map(|&axis| shape[axis].clone()).collect(), shape.len() - axes.len());
         let mut index = vec![Expr::ZERO; shape.len()];
         order.iter().zip(inliner.builder.axes()).for_each(|(&axis, at)| index[axis] = at);
         let element = inliner.value(x, &index, None);
@@ -217,7 +234,16 @@ impl Lowering<'_> {
 
     fn convolution(&self, x: &Strided, w: &Strided, window: &Window, out: &Strided) -> Kernel {
         let (filters, channels) = (w.shape[0].div_floor(window.groups), &w.shape[1]);
-        let extents = [&out.shape[0], &window.groups.into(), &filters, &out.shape[2], &out.shape[3], &w.shape[2], &w.shape[3], channels];
+        let extents = [
+            &out.shape[0],
+            &window.groups.into(),
+            &filters,
+            &out.shape[2],
+            &out.shape[3],
+            &w.shape[2],
+            &w.shape[3],
+            channels,
+        ];
         let mut inliner = self.inliner(extents.map(Expr::clone).into(), 5);
         let axes = inliner.builder.axes();
         let [n, group, filter, oh, ow, r, s, c] = std::array::from_fn(|axis| axes[axis].clone());
@@ -261,7 +287,9 @@ impl Lowering<'_> {
         let ty = self.ir.ty(region);
         // The region's own views are followed even where one of them is in memory too, as a copy.
         let mut copies = Vec::new();
-        for view in std::iter::successors(Some(region), |&view| self.ir.node(view).op.is_view().then(|| self.ir.node(view).operands[0])) {
+        for view in std::iter::successors(Some(region), |&view| {
+            self.ir.node(view).op.is_view().then(|| self.ir.node(view).operands[0])
+        }) {
             copies.extend(self.ir.node(view).op.is_view().then(|| (view, self.places[view.index()].take())));
         }
         let inliner = self.inliner(ty.shape.clone(), ty.shape.len());

@@ -111,10 +111,13 @@ impl Merger<'_> {
             return None;
         }
 
-        let shared = |access: &Access| Some((access.index.clone(), b.loads().find(|from| from.buffer == access.buffer)?));
+        let shared =
+            |access: &Access| Some((access.index.clone(), b.loads().find(|from| from.buffer == access.buffer)?));
         let produced = a.stores.iter().filter_map(|store| shared(&store.to));
         let read = a.loads().filter(|_| !has_dot).filter_map(shared);
-        let width = |(index, from): &(crate::expr::Expr, &Access)| (self.buffers[from.buffer.index()].elements.estimate(), index.size());
+        let width = |(index, from): &(crate::expr::Expr, &Access)| {
+            (self.buffers[from.buffer.index()].elements.estimate(), index.size())
+        };
         let (ours, theirs) = produced.max_by_key(width).or_else(|| read.max_by_key(width))?;
         let a_leads = a.has_reduction() || !b.has_reduction();
         let common = if a_leads { align(a, b, [&ours, &theirs.index]) } else { align(b, a, [&theirs.index, &ours]) }?;
@@ -140,8 +143,11 @@ impl Merger<'_> {
         });
         builder.import_stores(&imported, &b.stores);
         let mut kernel = builder.finish();
-        let is_read = |buffer: BufferId| self.readers[buffer.index()].iter().any(|reader| ![first, second].contains(reader));
-        kernel.stores.retain(|store| !matches!(home(store.to.buffer), Home::Workspace | Home::Derived) || is_read(store.to.buffer));
+        let is_read =
+            |buffer: BufferId| self.readers[buffer.index()].iter().any(|reader| ![first, second].contains(reader));
+        kernel.stores.retain(|store| {
+            !matches!(home(store.to.buffer), Home::Workspace | Home::Derived) || is_read(store.to.buffer)
+        });
         let kernel = kernel.pruned();
         (at_own_points && self.suits_engines(&kernel, [a, b])).then_some(kernel)
     }
@@ -159,6 +165,8 @@ impl Merger<'_> {
             && !(in_place && kernel.has_reduction())
             && operands(kernel) == parts.into_iter().find_map(operands)
             && (operands(kernel).is_none() || kernel.passes().loops.iter().all(|pass| pass.stores.is_empty()))
-            && (kernel.rows().estimate() >= self.traits.busy_rows || kernel.row_length().estimate() <= LONG_ROW || can_split())
+            && (kernel.rows().estimate() >= self.traits.busy_rows
+                || kernel.row_length().estimate() <= LONG_ROW
+                || can_split())
     }
 }

@@ -36,14 +36,21 @@ pub(super) fn axis_orders(ir: &Ir, live: &[bool], traits: Traits) -> Vec<Option<
     let mut channels_last = vec![false; ir.value_count()];
     let mut orders = vec![None; ir.value_count()];
     let mut readers = vec![0_usize; ir.value_count()];
-    let nodes = || ir.nodes().iter().zip(live).filter(|(node, live)| **live && node.result_count > 0).map(|(node, _)| node);
+    let nodes =
+        || ir.nodes().iter().zip(live).filter(|(node, live)| **live && node.result_count > 0).map(|(node, _)| node);
     nodes().flat_map(|node| &node.operands).for_each(|operand| readers[operand.index()] += 1);
     for node in nodes() {
         let shape = &ir.ty(node.result).shape;
-        let same_channels = |operand: &ValueId| channels_last[operand.index()] && ir.ty(*operand).shape[..2] == shape[..2];
+        let same_channels =
+            |operand: &ValueId| channels_last[operand.index()] && ir.ty(*operand).shape[..2] == shape[..2];
         channels_last[node.result.index()] = match &node.op {
             _ if shape.len() < 3 => false,
-            Op::Input(input) => shape.len() == 4 && ir.signature.inputs[*input as usize].port.strides[1].is(1) && !shape[1].is(1) && !shape[3].is(1),
+            Op::Input(input) => {
+                shape.len() == 4
+                    && ir.signature.inputs[*input as usize].port.strides[1].is(1)
+                    && !shape[1].is(1)
+                    && !shape[3].is(1)
+            }
             Op::Conv(_) => {
                 // Where images are copied anyway, they are copied with their channels last.
                 channels_last[node.operands[0].index()] |= traits.pads_convolutions;

@@ -37,7 +37,8 @@ pub(super) fn simplify(source: &Ir, traits: Traits) -> Simplified {
             ref op => op.clone(),
         };
         let operands: Vec<_> = node.operands.iter().map(|operand| copies[operand.index()]).collect();
-        let types = node.results().map(|value| source.ty(value)).map(|ty| Type { dtype: ty.dtype, shape: sizes(&ty.shape) });
+        let types =
+            node.results().map(|value| source.ty(value)).map(|ty| Type { dtype: ty.dtype, shape: sizes(&ty.shape) });
         let types: Vec<_> = types.collect();
         graph.origin = node.result;
         let whole = types.first().and_then(|ty| decompose(&mut graph, &op, &operands, ty, traits));
@@ -119,7 +120,8 @@ impl Simplified {
 
     /// The one value of all the node's elements, if that is known.
     fn fold(&self, op: &Op, operands: &[ValueId], ty: &Type) -> Option<Scalar> {
-        let known = |place: usize| if let Op::Const(value) = self.ir.node(operands[place]).op { Some(value) } else { None };
+        let known =
+            |place: usize| if let Op::Const(value) = self.ir.node(operands[place]).op { Some(value) } else { None };
         let operand = |place: usize| self.ir.ty(operands[place]);
         Some(match *op {
             Op::Input(_) | Op::Update { .. } | Op::Custom(_) => return None,
@@ -142,4 +144,3 @@ impl Simplified {
         })
     }
 }
-
