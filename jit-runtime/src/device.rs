@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crate::ambient::warn;
 use crate::backend::{Backend, RawStream};
+use crate::cpu;
 use crate::error::{Error, Result, err};
 use crate::layout::DeviceId;
 
@@ -32,13 +33,13 @@ impl Device {
     /// The host's cores. Kernels are compiled by the system's C compiler, or interpreted if there is none.
     pub fn cpu() -> Self {
         static CPU: OnceLock<Opened> = OnceLock::new();
-        Self(CPU.get_or_init(|| Opened { id: DeviceId::Cpu, backend: host_backend(false) }))
+        Self(CPU.get_or_init(|| Opened { id: DeviceId::Cpu, backend: cpu::backend(false) }))
     }
 
     /// A second host device, which never uses the C compiler.
     pub fn interpreter() -> Self {
         static INTERPRETER: OnceLock<Opened> = OnceLock::new();
-        Self(INTERPRETER.get_or_init(|| Opened { id: DeviceId::Interpreter, backend: host_backend(true) }))
+        Self(INTERPRETER.get_or_init(|| Opened { id: DeviceId::Interpreter, backend: cpu::backend(true) }))
     }
 
     /// The GPU of this index. The error names the library or the device that is missing.
@@ -159,8 +160,4 @@ impl Stream {
     pub unsafe fn from_raw(stream: *mut std::ffi::c_void) -> Self {
         Self(RawStream(stream as usize))
     }
-}
-
-fn host_backend(_interpreter_only: bool) -> Arc<dyn Backend> {
-    unimplemented!("the CPU back end")
 }

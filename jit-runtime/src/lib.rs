@@ -38,13 +38,14 @@ pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use module::{Candidate, Step};
 pub use options::{Heur, Options};
-pub use plan::Uid;
+pub use plan::{Argument, Binding, Bound, Parameter, Plan, Uid};
 pub use tensor::{IntoTensorRef, Tensor, TensorDesc, TensorRef};
 pub use trace::{Axes, Axis, Dim, Dims, Graph, Operand, Returns, Value, keepdim};
 
 /// What most programs need: `use gpu_jit::prelude::*`.
 pub mod prelude {
-    pub use crate::{DType, Device, Heur, Options, Tensor, Uid, bf16, f16};
+    pub use crate::{DType, Device, Heur, Options, Plan, Tensor, Uid, bf16, f16};
     pub use crate::{Dim, Graph, Value, keepdim};
 }

@@ -5,11 +5,13 @@ mod decompose;
 mod fuse;
 mod inline;
 mod lower;
+mod memory;
 mod merge;
 mod place;
 mod program;
 mod simplify;
 
+pub(crate) use memory::{ALIGNMENT, Workspace};
 pub(crate) use program::*;
 
 use crate::error::Result;

@@ -1,5 +1,223 @@
 //! Plans: choosing engines, binding tensors, and executing.
 
+mod argument;
+mod bind;
+mod check;
+mod choose;
+mod derive;
+mod execute;
+mod explain;
+mod offers;
+mod scratch;
+mod tune;
 mod uid;
 
-pub use uid::Uid;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use argument::Argument;
+pub use bind::{Binding, Bound};
+pub(crate) use execute::Outputs;
+pub use uid::{Parameter, Uid};
+
+use self::check::Checks;
+use self::choose::{Order, Steer};
+use self::derive::Derivation;
+use self::scratch::Session;
+use crate::ambient::{ambient, warn};
+use crate::backend::Loaded;
+use crate::compile::Workspace;
+use crate::device::Device;
+use crate::error::{Error, Result, err};
+use crate::graph::{Ir, Signature};
+use crate::module::{Build, Candidate, Step};
+use crate::options::Options;
+use crate::tensor::Tensor;
+
+/// A graph that is compiled for one device. Clones share it, and any number of threads may execute it at once.
+///
+/// `println!("{plan}")` explains it, and `{plan:#}` lists every candidate too.
+#[derive(Clone)]
+pub struct Plan(Arc<Handle>);
+
+/// A count of references on a cache line of its own.
+#[repr(align(128))]
+struct Handle(Arc<Inner>);
+
+impl Deref for Handle {
+    type Target = Inner;
+    #[inline]
+    fn deref(&self) -> &Inner {
+        &self.0
+    }
+}
+
+struct Inner {
+    ir: Arc<Ir>,
+    build: Arc<Build>,
+    device: Device,
+    loaded: Box<dyn Loaded>,
+    /// For each input, the tensor that `g.constant` captured.
+    captured: Vec<Option<Tensor>>,
+    steering: Vec<Steer>,
+    workspace: Workspace,
+    checks: Checks,
+    derivation: Derivation,
+    /// Those that no execution is using. Boxes keep the moves in and out small.
+    #[allow(clippy::vec_box)]
+    sessions: Mutex<Vec<Box<Session>>>,
+}
+
+/// None of these locks guards a state that a panic could leave half made.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Plan {
+    /// `constants` are the inputs that the graph captured, by index. The plan binds them itself.
+    pub(crate) fn build(ir: Ir, constants: Vec<(u32, Tensor)>, device: &Device, options: &Options) -> Result<Self> {
+        let mut captured = vec![None; ir.signature.inputs.len()];
+        for (input, tensor) in constants {
+            captured[input as usize] = Some(tensor);
+        }
+        let options = options.clone().fusion(options.fusion && ambient().fusion);
+        Self::steered(Arc::new(ir), captured, device, &options, Vec::new())
+    }
+
+    fn steered(
+        ir: Arc<Ir>,
+        captured: Vec<Option<Tensor>>,
+        device: &Device,
+        options: &Options,
+        steering: Vec<Steer>,
+    ) -> Result<Self> {
+        let (backend, compiler) = (device.backend(), device.backend().compiler());
+        let order = Order { ir: &ir, options, steering: &steering, compiler: &*compiler, backend: Some(backend) };
+        let built = order.build()?;
+        let (build, loaded) = (built.build, built.loaded.expect("the order has a device"));
+        if let Some(warning) = choose::fallback_warning(&ir.name, &build).filter(|_| steering.is_empty()) {
+            static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+            let mut warned = lock(&WARNED);
+            if warned.len() < 100 && !warned.contains(&ir.name) {
+                warned.push(ir.name.clone());
+                drop(warned);
+                warn(warning);
+            }
+        }
+        Self::assemble(ir, Arc::new(build), device, loaded, captured, steering)
+    }
+
+    fn assemble(
+        ir: Arc<Ir>,
+        build: Arc<Build>,
+        device: &Device,
+        loaded: Box<dyn Loaded>,
+        captured: Vec<Option<Tensor>>,
+        steering: Vec<Steer>,
+    ) -> Result<Self> {
+        let touched = build.calls[build.setup..].iter().map(|call| call.args.iter().map(|arg| arg.buffer).collect());
+        Ok(Self(Arc::new(Handle(Arc::new(Inner {
+            workspace: Workspace::plan(&build.buffers, &touched.collect::<Vec<_>>()),
+            checks: Checks::new(&ir.signature, device)?,
+            derivation: Derivation::new(&build),
+            device: device.clone(),
+            sessions: Mutex::default(),
+            ir,
+            build,
+            loaded,
+            captured,
+            steering,
+        })))))
+    }
+
+    /// The same plan with a count of its own, so that a thread can clone it without touching another's.
+    pub(crate) fn rehandle(&self) -> Self {
+        Self(Arc::new(Handle(self.0.0.clone())))
+    }
+
+    /// The name of its graph.
+    pub fn name(&self) -> &str {
+        &self.0.ir.name
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Whether two handles are to one plan, as those from one cache entry are.
+    pub fn ptr_eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.0, &other.0.0)
+    }
+
+    /// Its steps, in order.
+    pub fn steps(&self) -> &[Step] {
+        &self.0.build.steps
+    }
+
+    /// The kernels and library routines that each execution launches.
+    pub fn kernel_count(&self) -> usize {
+        self.0.build.calls.len() - self.0.build.setup
+    }
+
+    /// The bytes of scratch memory that an execution needs. Where that depends on dynamic sizes, ask
+    /// [`Binding::workspace_size`].
+    pub fn workspace_size(&self) -> Result<usize> {
+        let dynamic = || err!(Argument, "its workspace depends on dynamic sizes: bind the inputs, and ask the binding");
+        self.0.workspace.measure(&[], &mut Vec::new()).ok_or_else(|| self.blame(dynamic()))
+    }
+
+    /// A plan like this one, in which a step runs on the candidate of this index.
+    pub fn pick(&self, step: usize, candidate: usize) -> Result<Self> {
+        let refuse = |what, index, count| self.blame(err!(Argument, "there is no {what} {index}, but only {count}"));
+        let candidates = self.steps().get(step).ok_or_else(|| refuse("step", step, self.steps().len()))?.candidates();
+        let picked = candidates.get(candidate).ok_or_else(|| refuse("candidate", candidate, candidates.len()))?;
+        self.steer(false, |place, each, steer| {
+            steer.picked = Some(label(if place == step { picked } else { each.chosen() }));
+        })
+    }
+
+    /// A plan like this one, chosen anew from the candidates that `keep` accepts: those within a
+    /// workspace limit, say, or that are deterministic, or of one engine. Filters add up, and undo picks.
+    pub fn filter(&self, keep: impl Fn(&Candidate) -> bool) -> Result<Self> {
+        self.steer(self.0.build.options.autotune, |_, step, steer| {
+            steer.picked = None;
+            steer.excluded.extend(step.candidates.iter().filter(|each| !keep(each)).map(label));
+        })
+    }
+
+    fn steer(&self, retime: bool, change: impl Fn(usize, &Step, &mut Steer)) -> Result<Self> {
+        let Inner { ir, captured, device, build, .. } = &**self.0;
+        let mut steering = self.0.steering.clone();
+        steering.resize(build.steps.len(), Steer::default());
+        for (place, (step, steer)) in build.steps.iter().zip(&mut steering).enumerate() {
+            change(place, step, steer);
+        }
+        Self::steered(ir.clone(), captured.clone(), device, &build.options.clone().autotune(retime), steering)
+    }
+
+    /// The graph as it was traced.
+    pub(crate) fn ir(&self) -> &Ir {
+        &self.0.ir
+    }
+
+    #[inline]
+    pub(crate) fn signature(&self) -> &Signature {
+        &self.0.ir.signature
+    }
+
+    /// For each input, the tensor that the graph captured, if it did.
+    pub(crate) fn captured(&self) -> &[Option<Tensor>] {
+        &self.0.captured
+    }
+
+    /// Names the plan in an error.
+    #[cold]
+    fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("plan `{}`", self.name()))
+    }
+}
+
+fn label(candidate: &Candidate) -> (String, String) {
+    (candidate.engine.clone(), candidate.detail.clone())
+}

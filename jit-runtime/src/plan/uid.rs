@@ -2,6 +2,12 @@
 
 use std::fmt;
 
+use super::Plan;
+use crate::dtype::DType;
+use crate::error::{Result, err};
+use crate::expr::Expr;
+use crate::graph::{Port, Role, Symbol};
+
 /// Names an input, an output or a run-time scalar of a plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Uid(pub(crate) Slot);
@@ -36,5 +42,105 @@ impl fmt::Debug for Uid {
             Slot::Output(index) => write!(f, "output {index}"),
             Slot::Scalar(index) => write!(f, "scalar {index}"),
         }
+    }
+}
+
+/// An input, an output or a run-time scalar of a plan.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    uid: Uid,
+    name: String,
+    dtype: DType,
+    shape: Vec<Expr>,
+    state: bool,
+}
+
+impl Parameter {
+    fn tensor(uid: Uid, port: &Port, state: bool) -> Self {
+        Self { uid, name: port.name.clone(), dtype: port.dtype, shape: port.shape.clone(), state }
+    }
+
+    /// What binds it.
+    pub fn uid(&self) -> Uid {
+        self.uid
+    }
+
+    /// Its name in the graph.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its sizes; `None` if one is dynamic.
+    pub fn shape(&self) -> Option<Vec<usize>> {
+        self.shape.iter().map(|size| size.as_const()?.try_into().ok()).collect()
+    }
+
+    /// Whether it is an input that the plan updates in place.
+    pub fn is_state(&self) -> bool {
+        self.state
+    }
+}
+
+impl fmt::Display for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}{}", self.name, if self.state { "mut " } else { "" }, self.dtype)?;
+        if matches!(self.uid.0, Slot::Scalar(_)) { Ok(()) } else { write!(f, "{:?}", self.shape) }
+    }
+}
+
+impl Plan {
+    /// The inputs that a caller binds, in order. Constants that the graph captured are not among them.
+    pub fn inputs(&self) -> Vec<Parameter> {
+        let free = self.signature().inputs.iter().enumerate().filter(|&(at, _)| self.captured()[at].is_none());
+        free.map(|(at, input)| Parameter::tensor(Uid::input(at), &input.port, input.role == Role::State)).collect()
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> Vec<Parameter> {
+        let outputs = self.signature().outputs.iter().enumerate();
+        outputs.map(|(at, output)| Parameter::tensor(Uid::output(at), &output.port, false)).collect()
+    }
+
+    /// The run-time scalars, in order.
+    pub fn scalars(&self) -> Vec<Parameter> {
+        let scalar = |(at, symbol): (usize, &Symbol)| {
+            let Symbol::Scalar { name, dtype } = symbol else { return None };
+            Some(Parameter { uid: Uid::scalar(at), name: name.clone(), dtype: *dtype, shape: Vec::new(), state: false })
+        };
+        self.signature().symbols.iter().enumerate().filter_map(scalar).collect()
+    }
+
+    /// The one input, output or scalar of this name.
+    pub fn uid(&self, name: &str) -> Result<Uid> {
+        let all = [self.inputs(), self.scalars(), self.outputs()].concat();
+        match all.iter().filter(|each| each.name == name).collect::<Vec<_>>()[..] {
+            [only] => Ok(only.uid),
+            [] => Err(self.blame(err!(Argument, "nothing is named `{name}`"))),
+            _ => Err(self.blame(err!(Argument, "several parameters are named `{name}`"))),
+        }
+    }
+
+    /// For messages: ``input `x` ``.
+    pub(super) fn title(&self, uid: Uid) -> String {
+        let signature = self.signature();
+        let named = match uid.0 {
+            Slot::Input(at) => signature.inputs.get(at).map(|input| ("input", &input.port.name)),
+            Slot::Output(at) => signature.outputs.get(at).map(|output| ("output", &output.port.name)),
+            Slot::Scalar(at) => match signature.symbols.get(at) {
+                Some(Symbol::Scalar { name, .. }) => Some(("scalar", name)),
+                _ => None,
+            },
+        };
+        named.map_or_else(|| format!("{uid:?} (a UID of another plan)"), |(kind, name)| format!("{kind} `{name}`"))
+    }
+
+    /// The tensors are numbered as their buffers are: the inputs, then the outputs.
+    pub(super) fn tensor_uid(&self, buffer: usize) -> Uid {
+        buffer.checked_sub(self.signature().inputs.len()).map_or(Uid::input(buffer), Uid::output)
     }
 }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 
 use super::{Storage, Tensor};
-use crate::device::Device;
+use crate::backend::RawStream;
+use crate::device::{Device, Stream};
 use crate::dtype::DType;
 use crate::error::{Result, err};
 use crate::layout::{Layout, Spec};
@@ -21,6 +22,8 @@ pub struct TensorRef<'a> {
     /// Missing for foreign memory.
     pub(crate) storage: Option<&'a Storage>,
     pub(crate) writable: bool,
+    /// The stream that the work on foreign memory goes to.
+    pub(crate) stream: Option<RawStream>,
     guard: Option<Box<dyn Held + 'a>>,
 }
 
@@ -45,7 +48,7 @@ impl<'a> TensorRef<'a> {
         if layout.span > 0 && !address.is_multiple_of(dtype.bytes()) {
             return Err(err!(Argument, "the address {address:#x} is not aligned to an element of {dtype}"));
         }
-        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, guard: None })
+        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, stream: None, guard: None })
     }
 
     /// Lends it for writing too.
@@ -57,10 +60,21 @@ impl<'a> TensorRef<'a> {
         Self { writable: true, ..self }
     }
 
+    /// Says that the work on this foreign memory goes to `stream`. A call that names no stream then uses that one.
+    pub fn on(self, stream: Stream) -> Self {
+        Self { stream: Some(stream.0), ..self }
+    }
+
     /// Keeps `guard`, such as a lock on the memory, until the work has been enqueued.
     pub fn holding(mut self, guard: impl Sized + 'a) -> Self {
         self.guard = Some(Box::new((guard, self.guard.take())));
         self
+    }
+
+    /// Notes that work which uses it is about to be enqueued on `stream`.
+    #[inline]
+    pub(crate) fn used_on(&self, stream: RawStream) -> Result<()> {
+        self.storage.map_or(Ok(()), |storage| storage.memory.used_on(stream))
     }
 }
 
@@ -81,7 +95,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn lend(&self) -> TensorRef<'_> {
         let (layout, storage) = (Cow::Borrowed(&self.layout), Some(&*self.storage));
-        TensorRef { layout, address: self.address, storage, writable: false, guard: None }
+        TensorRef { layout, address: self.address, storage, writable: false, stream: None, guard: None }
     }
 }
 

@@ -1,0 +1,208 @@
+//! Buffers that are computed from constants alone: packed weights and folded values.
+//!
+//! Each is kept on its largest source's storage, under a hash of the calls that make it and of each
+//! source's id and version. So plans share it, it goes with its sources, and it is never stale.
+
+use std::borrow::Borrow;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::scratch::Session;
+use super::{Plan, lock};
+use crate::backend::{Memory, RawStream};
+use crate::compile::Home;
+use crate::error::{Result, err};
+use crate::module::{Build, Digest, Digester};
+use crate::tensor::{Derived, Shelf, Storage, TensorRef};
+
+pub(super) struct Derivation {
+    /// The inputs that the setup calls read.
+    sources: Vec<usize>,
+    /// The derived buffers that each execution reads. The others only feed these.
+    kept: Vec<usize>,
+    /// A hash of what each setup call does to its arguments.
+    calls: Vec<Digest>,
+    /// For what has no source at all.
+    shelf: Arc<Shelf>,
+    /// Lets one thread compute while the others wait for its results.
+    turn: Mutex<()>,
+}
+
+/// Where the contents of a buffer came from.
+#[derive(Clone, Default)]
+struct Lineage {
+    digest: Digest,
+    /// Sorted inputs.
+    sources: Vec<usize>,
+}
+
+impl Derivation {
+    pub fn new(build: &Build) -> Self {
+        let (setup, main) = build.calls.split_at(build.setup);
+        let among = |calls: &[crate::module::Call], wanted: fn(Home) -> bool| {
+            let buffers = calls.iter().flat_map(|call| &call.args).map(|arg| arg.buffer.index());
+            let mut buffers: Vec<_> = buffers.filter(|&at| wanted(build.buffers[at].home)).collect();
+            buffers.sort_unstable();
+            buffers.dedup();
+            buffers
+        };
+        let calls = setup.iter().map(|call| {
+            static CLOSURES: AtomicU64 = AtomicU64::new(0);
+            let mut digester = Digester::default();
+            digester.add((&build.target, &call.name, &call.scalars, call.spec.to_string()));
+            // What a closure does is unknown, so its results are this plan's alone.
+            digester.add(call.host.as_ref().map(|_| CLOSURES.fetch_add(1, Ordering::Relaxed)));
+            for arg in &call.args {
+                digester.add((arg.dtype, arg.writes, &build.buffers[arg.buffer.index()].elements));
+            }
+            digester.digest()
+        });
+        Self {
+            sources: among(setup, |home| matches!(home, Home::Input(_))),
+            kept: among(main, |home| home == Home::Derived),
+            calls: calls.collect(),
+            shelf: Arc::default(),
+            turn: Mutex::default(),
+        }
+    }
+}
+
+/// Foreign memory has no version, and its id of 0 matches nothing.
+#[inline]
+fn stamp(tensor: &TensorRef<'_>) -> (u64, u64, usize) {
+    tensor.storage.map_or((0, 0, 0), |storage| (storage.id, storage.version, tensor.address))
+}
+
+impl Plan {
+    /// Points the session at derived buffers for these inputs, which it has admitted.
+    #[inline]
+    pub(super) fn derive<'a, R: Borrow<TensorRef<'a>>>(
+        &self,
+        session: &mut Session,
+        input: &impl Fn(usize) -> R,
+        stream: RawStream,
+    ) -> Result<()> {
+        let Derivation { sources, kept, .. } = &self.0.derivation;
+        let stamp_of = |at: usize| self.with_input(input, at, stamp);
+        let same = |stamps: &Vec<_>| sources.iter().zip(stamps).all(|(&at, old)| stamp_of(at) == *old);
+        if kept.is_empty() || session.stamps.as_ref().is_some_and(same) {
+            return Ok(());
+        }
+        session.stamps = None;
+        let describe = |&at: &usize| {
+            let shelf = |storage: &Storage| (storage.bytes, storage.shelf().clone());
+            (at, self.with_input(input, at, |tensor| tensor.storage.map(shelf)))
+        };
+        let stamps: Vec<_> = sources.iter().map(|&at| stamp_of(at)).collect();
+        self.derive_anew(session, &stamps, &sources.iter().map(describe).collect(), stream)?;
+        session.stamps = stamps.iter().all(|stamp| stamp.0 != 0).then_some(stamps);
+        Ok(())
+    }
+
+    /// `shelves` has the size and the shelf of each source that is not foreign.
+    #[cold]
+    fn derive_anew(
+        &self,
+        session: &mut Session,
+        stamps: &[(u64, u64, usize)],
+        shelves: &FxHashMap<usize, Option<(usize, Arc<Shelf>)>>,
+        stream: RawStream,
+    ) -> Result<()> {
+        let derivation = &self.0.derivation;
+        let lineages = self.lineages(stamps);
+        let home = |buffer: usize| {
+            let sources =
+                lineages[&buffer].sources.iter().map(|at| shelves[at].as_ref()).collect::<Option<Vec<_>>>()?;
+            let largest = sources.iter().max_by_key(|(bytes, _)| bytes).map_or(&derivation.shelf, |(_, shelf)| shelf);
+            Some((largest, sources))
+        };
+        let find = |buffer: usize| Some(lock(home(buffer)?.0).get(&lineages[&buffer].digest)?.memory.clone());
+
+        let _turn = lock(&derivation.turn);
+        let missing: Vec<_> = derivation.kept.iter().copied().filter(|&buffer| find(buffer).is_none()).collect();
+        let mut made = self.compute(session, &missing, stream)?;
+        session.derived.clear();
+        session.volatile.clear();
+        for &buffer in &derivation.kept {
+            let memory = match (made.remove(&buffer), home(buffer)) {
+                (Some(memory), Some((shelf, sources))) => {
+                    let mut shelf = lock(shelf);
+                    shelf.retain(|_, old| old.sources.iter().all(|source| source.strong_count() > 0));
+                    let sources = sources.iter().map(|(_, shelf)| Arc::downgrade(shelf)).collect();
+                    shelf.entry(lineages[&buffer].digest).or_insert(Derived { memory, sources }).memory.clone()
+                }
+                (Some(memory), None) => session.volatile.push_mut(memory).clone(),
+                (None, _) => find(buffer).expect("it stays while its sources are borrowed"),
+            };
+            session.addresses[buffer] = memory.address();
+            session.derived.push(Arc::downgrade(&memory));
+        }
+        Ok(())
+    }
+
+    /// The lineage of each source and of each derived buffer.
+    fn lineages(&self, stamps: &[(u64, u64, usize)]) -> FxHashMap<usize, Lineage> {
+        let derivation = &self.0.derivation;
+        let source =
+            |(&at, stamp)| (at, Lineage { digest: Digester::default().add(stamp).digest(), sources: vec![at] });
+        let mut lineages: FxHashMap<_, _> = derivation.sources.iter().zip(stamps).map(source).collect();
+        for (call, digest) in self.0.build.calls.iter().zip(&derivation.calls) {
+            let (mut digester, mut sources) = (Digester::default(), Vec::new());
+            digester.add(digest);
+            for arg in &call.args {
+                let before = lineages.entry(arg.buffer.index()).or_default();
+                digester.add(before.digest);
+                sources.extend_from_slice(&before.sources);
+            }
+            sources.sort_unstable();
+            sources.dedup();
+            for (place, arg) in call.args.iter().enumerate().filter(|(_, arg)| arg.writes) {
+                let digest = digester.add(place).digest();
+                lineages.insert(arg.buffer.index(), Lineage { digest, sources: sources.clone() });
+            }
+        }
+        lineages
+    }
+
+    /// Runs the setup calls that `wanted` needs. What only feeds those is freed after its last use.
+    fn compute(
+        &self,
+        session: &mut Session,
+        wanted: &[usize],
+        stream: RawStream,
+    ) -> Result<FxHashMap<usize, Arc<dyn Memory>>> {
+        let (build, backend) = (&self.0.build, self.device().backend());
+        let derived = |call: usize| {
+            build.calls[call].args.iter().filter(|arg| build.buffers[arg.buffer.index()].home == Home::Derived)
+        };
+        let mut last_use: FxHashMap<_, _> = wanted.iter().map(|&buffer| (buffer, usize::MAX)).collect();
+        let mut needed = Vec::new();
+        for call in (0..build.setup).rev() {
+            if derived(call).any(|arg| arg.writes && last_use.contains_key(&arg.buffer.index())) {
+                derived(call).for_each(|arg| _ = last_use.entry(arg.buffer.index()).or_insert(call));
+                needed.push(call);
+            }
+        }
+        let mut made: FxHashMap<usize, Arc<dyn Memory>> = FxHashMap::default();
+        for &call in needed.iter().rev() {
+            for at in derived(call).map(|arg| arg.buffer.index()) {
+                if made.contains_key(&at) {
+                    continue;
+                }
+                let bytes = (&build.buffers[at].elements * build.buffers[at].dtype.bytes()).as_const();
+                let bytes = bytes.ok_or_else(|| err!(Compile, "a derived buffer has a dynamic size"))?;
+                let memory = backend.allocate(bytes.max(1) as usize, stream)?;
+                session.addresses[at] = memory.address();
+                made.insert(at, memory.into());
+            }
+            // SAFETY: the session is resolved, and the call has only admitted inputs and the new buffers.
+            unsafe { self.0.loaded.launch(call..call + 1, session.frame(stream))? };
+            for at in derived(call).map(|arg| arg.buffer.index()).filter(|at| last_use[at] == call) {
+                made.remove(&at);
+            }
+        }
+        Ok(made)
+    }
+}

@@ -1,0 +1,152 @@
+//! Asks a compiler for each step's candidates. Steps that differ only in their buffers are asked for once.
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::{Compiler, Recipe};
+use crate::compile::{Buffer, Home, Lines, Program, Step, Strided, Work};
+use crate::expr::Expr;
+use crate::kernel::{BufferId, Code, Kernel};
+use crate::module::Candidate;
+use crate::options::{Heur, Options};
+
+/// A step over buffers of its own, which stands for all that are equal to it.
+pub(super) struct Kind {
+    pub step: Step,
+    pub buffers: Vec<Buffer>,
+    pub candidates: Vec<Candidate>,
+    /// One for each candidate; `None` for one that is refused.
+    pub recipes: Vec<Option<Recipe>>,
+}
+
+/// A step of the program.
+pub(super) struct Instance {
+    pub kind: usize,
+    /// The program's buffer for each of its kind's.
+    pub buffers: Vec<BufferId>,
+}
+
+pub(super) fn gather(program: &Program, compiler: &dyn Compiler, options: &Options) -> (Vec<Kind>, Vec<Instance>) {
+    let (mut kinds, mut known) = (Vec::new(), FxHashMap::default());
+    let instance = |step: &Step| {
+        let (mut work, mut ids, mut places) = (step.work.clone(), Vec::new(), FxHashMap::default());
+        for id in buffer_ids(&mut work) {
+            *id = *places.entry(*id).or_insert_with(|| {
+                ids.push(*id);
+                BufferId(ids.len() as u32 - 1)
+            });
+        }
+        let anonymous = |(id, place): (&BufferId, u32)| {
+            let buffer = program.buffers[id.index()].clone();
+            let home = match buffer.home {
+                Home::Input(_) => Home::Input(place),
+                Home::Output(_) => Home::Output(place),
+                other => other,
+            };
+            Buffer { home, ..buffer }
+        };
+        let buffers: Vec<_> = ids.iter().zip(0..).map(anonymous).collect();
+        let kind = match known.entry((step.name.clone(), work, buffers)) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                let (name, work, buffers) = entry.key().clone();
+                kinds.push(Kind::new(Step { name, work, values: step.values.clone() }, buffers, compiler, options));
+                *entry.insert(kinds.len() - 1)
+            }
+        };
+        Instance { kind, buffers: ids }
+    };
+    let instances = program.steps.iter().map(instance).collect();
+    (kinds, instances)
+}
+
+fn buffer_ids(work: &mut Work) -> Vec<&mut BufferId> {
+    let (kernel, tensors): (Option<&mut Kernel>, Vec<&mut Strided>) = match work {
+        Work::Fused(kernel) => (Some(kernel), Vec::new()),
+        Work::Conv(kernel, conv) => (Some(kernel), vec![&mut conv.x, &mut conv.w]),
+        Work::Attention(a) => {
+            (None, [&mut a.q, &mut a.k, &mut a.v, &mut a.out].into_iter().chain(&mut a.mask).collect())
+        }
+        Work::Lines(lines) => match &mut **lines {
+            Lines::Cumsum { x, out } => (None, vec![x, out]),
+            Lines::Scatter { indices, source, out, .. } => (None, vec![indices, source, out]),
+            Lines::TopK { x, values, indices, .. } => (None, vec![x, values, indices]),
+        },
+        Work::Custom { operands, results, .. } => (None, operands.iter_mut().chain(results).collect()),
+    };
+    let mut ids = Vec::new();
+    if let Some(Kernel { body, stores, .. }) = kernel {
+        for instr in body {
+            if let Code::Load(from, _) = &mut instr.code {
+                ids.push(&mut from.buffer);
+            }
+        }
+        ids.extend(stores.iter_mut().map(|store| &mut store.to.buffer));
+    }
+    ids.extend(tensors.into_iter().map(|tensor| &mut tensor.buffer));
+    ids
+}
+
+impl Kind {
+    fn new(step: Step, buffers: Vec<Buffer>, compiler: &dyn Compiler, options: &Options) -> Self {
+        let (mut candidates, mut recipes) = (Vec::<Candidate>::new(), Vec::new());
+        let unnamed = (!options.heur.contains(&Heur::FALLBACK)).then_some(Heur::FALLBACK);
+        for mode in options.heur.iter().copied().chain(unnamed) {
+            for offer in compiler.candidates(&step, &buffers, mode, options) {
+                if candidates.iter().any(|known| known.engine == offer.engine && known.detail == offer.detail) {
+                    continue;
+                }
+                let locals = offer.recipe.iter().flat_map(|recipe| &recipe.locals);
+                let scratch = locals.filter(|local| local.home == Home::Workspace);
+                candidates.push(Candidate {
+                    engine: offer.engine.into(),
+                    detail: offer.detail,
+                    mode,
+                    deterministic: offer.deterministic,
+                    workspace: scratch.fold(Expr::ZERO, |sum, local| sum + &local.elements * local.dtype.bytes()),
+                    refusal: offer.recipe.as_ref().err().cloned(),
+                    time_ms: None,
+                });
+                recipes.push(offer.recipe.ok());
+            }
+        }
+        Self { step, buffers, candidates, recipes }
+    }
+
+    pub fn refuse(&mut self, candidate: usize, reason: String) {
+        self.candidates[candidate].refusal = Some(reason);
+        self.recipes[candidate] = None;
+    }
+
+    /// The bytes that it must move and the arithmetic that it does, as estimates for a profile.
+    pub fn cost(&self) -> (Expr, Expr) {
+        let work = &self.step.work;
+        let Some(kernel) = work.kernel() else {
+            let (reads, writes) = work.tensors();
+            let elements = |tensor: &Strided| {
+                let axes = tensor.shape.iter().zip(&tensor.strides);
+                Expr::product(axes.filter(|(_, stride)| !stride.is(0)).map(|(size, _)| size))
+            };
+            let tensors = reads.into_iter().chain(writes);
+            let bytes = tensors.fold(Expr::ZERO, |sum, tensor| sum + elements(tensor) * tensor.dtype.bytes());
+            let Work::Attention(a) = work else { return (bytes, Expr::ZERO) };
+            let per_key = (Expr::product(&a.q.shape) + Expr::product(&a.out.shape)) * 2;
+            return (bytes, per_key * &a.k.shape[a.k.shape.len() - 2]);
+        };
+        let points = Expr::product(&kernel.extents);
+        let mut touched = vec![Expr::ZERO; self.buffers.len()];
+        for access in kernel.accesses() {
+            let gathers = access.index.any(|atom| matches!(atom, crate::expr::Atom::Val(_)));
+            let used = kernel.extents.iter().enumerate().filter(|&(axis, _)| gathers || access.index.uses_axis(axis));
+            touched[access.buffer.index()] =
+                Expr::product(used.map(|(_, extent)| extent)) + &touched[access.buffer.index()];
+        }
+        let moved = |(count, buffer): (&Expr, &Buffer)| count.minimum(&buffer.elements) * buffer.dtype.bytes();
+        let bytes = touched.iter().zip(&self.buffers).map(moved).fold(Expr::ZERO, |sum, each| sum + each);
+        let codes = || kernel.body.iter().map(|instr| &instr.code);
+        let arithmetic = codes().filter(|code| matches!(code, Code::Unary(..) | Code::Binary(..) | Code::Reduce(..)));
+        let per_point = if codes().any(|code| matches!(code, Code::Dot(..))) { 2 } else { arithmetic.count() };
+        (bytes, points * per_point)
+    }
+}
