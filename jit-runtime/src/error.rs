@@ -98,3 +98,8 @@ macro_rules! err {
     };
 }
 pub(crate) use err;
+
+/// For `map_err`: says what could not be done to which file.
+pub(crate) fn io(verb: &str, path: &std::path::Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| err!(Io, "cannot {verb} {}: {error}", path.display())
+}

@@ -41,7 +41,7 @@ pub use half::{bf16, f16};
 pub use module::{Candidate, Step};
 pub use options::{Heur, Options};
 pub use plan::{Argument, Binding, Bound, Parameter, Plan, Uid};
-pub use tensor::{IntoTensorRef, Tensor, TensorDesc, TensorRef};
+pub use tensor::{IntoTensorRef, Safetensors, Tensor, TensorDesc, TensorRef};
 pub use trace::{Axes, Axis, Dim, Dims, Graph, Operand, Returns, Value, keepdim};
 
 /// What most programs need: `use gpu_jit::prelude::*`.

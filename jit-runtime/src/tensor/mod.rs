@@ -3,6 +3,7 @@
 mod borrowed;
 mod copy;
 mod desc;
+mod file;
 mod storage;
 mod views;
 pub(crate) mod watch;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 pub use borrowed::{IntoTensorRef, TensorRef};
 pub use desc::TensorDesc;
+pub use file::Safetensors;
 pub(crate) use storage::{Derived, Shelf, Storage};
 
 use crate::backend::RawStream;
