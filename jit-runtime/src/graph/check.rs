@@ -41,7 +41,7 @@ impl Type {
         Ok(resized)
     }
 
-    fn cast(&self, dtype: DType) -> Self {
+    pub fn cast(&self, dtype: DType) -> Self {
         Self::new(dtype, self.shape.clone())
     }
 

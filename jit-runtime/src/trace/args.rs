@@ -7,6 +7,7 @@ use super::state::GraphId;
 use crate::error::Result;
 use crate::expr::Expr;
 use crate::graph::ensure;
+use crate::graph::limits::MAX_ELEMENTS;
 
 /// An axis, as an integer. A negative one counts from the end.
 pub trait Axis: Copy + Into<Dim> {
@@ -89,6 +90,19 @@ pub(super) fn places(axes: &[Dim], rank: usize) -> Result<Vec<usize>> {
 pub(super) fn each(what: &str, dims: &[Dim], count: usize) -> Result<Vec<Dim>> {
     ensure!(dims.len() == 1 || dims.len() == count, "{what} has {} entries, for {count} axes", dims.len());
     Ok(dims.iter().copied().cycle().take(count).collect())
+}
+
+/// A number for height and one for width, from a list for 1 or 2 spatial `axes`. Where there is none it is
+/// `least`, and none may be below that.
+pub(super) fn counts(what: &str, dims: &[Dim], axes: usize, least: usize) -> Result<[usize; 2]> {
+    let mut counts = [least; 2];
+    if !dims.is_empty() {
+        for (count, dim) in counts[2 - axes..].iter_mut().zip(each(what, dims, axes)?) {
+            ensure!((least as i64..=MAX_ELEMENTS).contains(&dim.number()?), "a {what} of {dim} is out of range");
+            *count = dim.count()?;
+        }
+    }
+    Ok(counts)
 }
 
 /// The axes that a reduction runs over: a list such as `[0, -1]`, one axis, or `..` for all. They

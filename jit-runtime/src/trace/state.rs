@@ -17,6 +17,9 @@ use crate::{Device, Tensor};
 /// No two graphs of a process ever have the same id.
 pub(super) type GraphId = u64;
 
+/// The id in the result of an operation on an empty list.
+pub(super) const NO_GRAPH: GraphId = GraphId::MAX;
+
 static LIVE: Lazy<DashMap<GraphId, Weak<Shared>, FxBuildHasher>> = Lazy::new(DashMap::default);
 
 pub(super) struct Shared {
@@ -35,7 +38,7 @@ impl Shared {
     }
 
     pub fn find(id: GraphId) -> Result<Arc<Self>> {
-        LIVE.get(&id).and_then(|weak| weak.upgrade()).ok_or_else(stale)
+        LIVE.get(&id).and_then(|weak| weak.upgrade()).ok_or_else(|| gone(id))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -49,7 +52,10 @@ impl Drop for Shared {
     }
 }
 
-fn stale() -> Error {
+fn gone(id: GraphId) -> Error {
+    if id == NO_GRAPH {
+        return err!(Graph, "an operation that joins values was given none");
+    }
     err!(Graph, "a value or size of a graph that is gone was used: each lives only in the call that made it")
 }
 

@@ -1,8 +1,21 @@
 //! The operations, by family. Each is composed of the IR's nodes, with every cast and broadcast spelled out.
 
+mod attention;
+mod conv;
+mod create;
+mod einsum;
+mod index;
+mod join;
+mod matmul;
+mod nn;
 mod operand;
 mod pointwise;
+mod pool;
 mod reduce;
 mod view;
 
+pub use attention::Attention;
+pub use conv::Conv;
+pub use join::Pad;
 pub use operand::Operand;
+pub use pool::Pool;

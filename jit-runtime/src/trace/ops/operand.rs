@@ -141,6 +141,12 @@ impl Value {
         steps(self.cast(dtype.compute())?)?.cast(dtype)
     }
 
+    /// A size of this value's graph, as a value that acts as a number does.
+    pub(super) fn scalar(self, size: &Expr) -> Result<Self> {
+        let size = Operand::from(Dim::of(self.graph, size.clone()));
+        Ok(size.fitted(self.graph, &Type::new(DType::I64, []))?.typing(Typing::Weak))
+    }
+
     /// Requires that two sizes are equal.
     pub(super) fn agree(self, a: &Expr, b: &Expr, message: &str) -> Result<()> {
         self.state(|state| state.builder.equal(a, b, message))

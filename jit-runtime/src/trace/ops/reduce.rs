@@ -1,5 +1,6 @@
 //! Reductions, and other operations along an axis.
 
+use super::create::iota;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::expr::Expr;
@@ -37,8 +38,7 @@ impl Value {
 
     /// 0, 1, 2, ... as i64, along `axis` of `rank` axes. The others have size 1.
     pub(super) fn positions(self, size: &Expr, axis: usize, rank: usize) -> Result<Self> {
-        let iota = node(self.graph, Op::Iota, &[], vec![Type::new(DType::I64, [size.clone()])])?;
-        iota.reshaped(Type::new(DType::I64, vec![Expr::ONE; rank]).resized(axis, size)?.shape)
+        iota(self.graph, size.clone())?.reshaped(Type::new(DType::I64, vec![Expr::ONE; rank]).resized(axis, size)?.shape)
     }
 
     /// Runs a reduction whose `body` keeps the axes, and drops them unless asked not to.
@@ -122,7 +122,7 @@ impl Value {
         let count = self.count(axes)?;
         Ok(match count.number() {
             Ok(count) => squares / (count as f64 - correction).max(0.0),
-            Err(_) => squares / (super::Operand::from(count).fitted(self.graph, &squares.ty()?)? - correction).relu(),
+            Err(_) => squares / (self.scalar(&count.expr(self.graph)?)? - correction).relu(),
         })
     }
 

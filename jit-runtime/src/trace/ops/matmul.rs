@@ -1,0 +1,98 @@
+//! Matrix products, and the quantised weights that feed them.
+
+use super::operand::{broadcast, promote};
+use crate::dtype::DType;
+use crate::error::{Result, err};
+use crate::expr::Expr;
+use crate::graph::{Op, Type, ensure};
+use crate::trace::Value;
+
+/// The factors of a matmul, convolution or attention in one type, and the type of their product.
+pub(super) fn factors<const N: usize>(mut values: [Value; N]) -> Result<([Value; N], DType)> {
+    let ruled = values[0].state(|state| Ok(state.types.is_some()))?;
+    let mut dtype = values[0].ty()?.dtype;
+    for value in values {
+        let own = value.ty()?.dtype;
+        let mixable = ruled && own.is_float() && dtype.is_float();
+        ensure!(own == dtype || mixable, "the types {dtype} and {own} differ: cast one with `to_dtype`");
+        dtype = promote(dtype, own);
+    }
+    let result = values[0].working(dtype)?;
+    for value in &mut values {
+        *value = value.cast(if result == DType::F64 { result } else { dtype })?;
+    }
+    Ok((values, result))
+}
+
+impl Value {
+    /// The product of matrices, or of stacks of them.
+    fn product(self, other: Self, dtype: DType) -> Result<Self> {
+        let (a, b) = (self.ty()?.shape, other.ty()?.shape);
+        let ([a_batch @ .., rows, inner], [b_batch @ .., depth, columns]) = (&a[..], &b[..]) else {
+            return Err(err!(Graph, "both must have at least 1 axis"));
+        };
+        self.agree(inner, depth, "the inner sizes {left} and {right} differ")?;
+        if b_batch.is_empty() && !a_batch.is_empty() {
+            let leading = &a[..a.len() - 1];
+            let flat = self.spliced(0..leading.len(), [Expr::product(leading)])?;
+            return flat.product(other, dtype)?.spliced(0..1, leading.to_vec());
+        }
+        let batch = broadcast(a_batch, b_batch);
+        let stacked = |rows: &Expr, columns: &Expr| [&batch[..], &[rows.clone(), columns.clone()]].concat();
+        let (a, b) = (self.broadcast(&stacked(rows, inner))?, other.broadcast(&stacked(inner, columns))?);
+        a.apply(Op::Matmul, &[b], Type::new(dtype, stacked(rows, columns)))
+    }
+
+    /// The matrix product. Leading axes broadcast, and a row on either side loses its added axis again.
+    #[track_caller]
+    pub fn matmul(self, other: Self) -> Self {
+        self.op("matmul", &[other], |ty| {
+            let ([a, b], dtype) = factors([self, other])?;
+            let (row, column) = (ty.rank() == 1, other.ty()?.rank() == 1);
+            let mut product = (if row { a.unsqueeze(0) } else { a }).product(if column { b.unsqueeze(1) } else { b }, dtype)?;
+            if row {
+                product = product.squeeze(-2);
+            }
+            Ok(if column { product.squeeze(-1) } else { product })
+        })
+    }
+
+    /// `self.matmul(weight.t()) + bias`, for a `weight` of `[out, in]`. `bias` is a value or `None`.
+    #[track_caller]
+    pub fn linear(self, weight: Self, bias: impl Into<Option<Self>>) -> Self {
+        let bias = bias.into();
+        self.op("linear", &[&[weight], bias.as_slice()].concat(), |_| {
+            ensure!(weight.ty()?.rank() <= 2, "the weight has more than 2 axes");
+            self.matmul(weight.t()).affine(None, bias)
+        })
+    }
+
+    /// Weights `[n, k]` of the type of `scales`, from integers of 8 or 4 `bits`. A matmul that reads the result
+    /// unpacks it as it goes.
+    ///
+    /// `scales` is `[n, groups]`, each for `k / groups` adjacent weights. With 8 bits this is i8 `[n, k]`. With 4
+    /// it is u8 `[n, k / 2]`: of each 32 weights, byte `j` holds weight `j` plus 8 in its low half, and weight
+    /// `j + 16` plus 8 in its high half.
+    #[track_caller]
+    pub fn dequantize(self, scales: Self, bits: u32) -> Self {
+        self.op("dequantize", &[scales], |ty| {
+            let scaling = scales.ty()?;
+            let ([rows, bytes], [scaled, groups]) = (ty.sizes()?, scaling.sizes()?);
+            ensure!(scaling.dtype.is_float(), "the scales must be floats");
+            ensure!(matches!((bits, ty.dtype), (8, DType::I8) | (4, DType::U8)), "8 bits take i8, and 4 take u8");
+            self.agree(rows, scaled, "{left} rows have {right} rows of scales")?;
+            let (dtype, width) = (self.working(scaling.dtype)?, bytes * (8 / bits as usize));
+            self.agree(&width.modulo(groups), &Expr::ZERO, "the groups leave {left} weights of each row over")?;
+            let whole = if bits == 8 {
+                self.cast(dtype)?
+            } else {
+                self.agree(&width.modulo(32), &Expr::ZERO, "blocks of 32 leave {left} weights of each row over")?;
+                let blocks = self.spliced(1..2, [bytes.div_floor(16), Expr::ONE, 16.into()])?;
+                let shifts = (self.positions(&2.into(), 2, 4)? * 4).cast(DType::U8)?;
+                ((blocks >> shifts) & 15).cast(dtype)? - 8
+            };
+            let grouped = whole.reshaped(vec![rows.clone(), groups.clone(), width.div_floor(groups)])?;
+            (grouped * scales.unsqueeze(2)).reshaped(vec![rows.clone(), width])
+        })
+    }
+}
