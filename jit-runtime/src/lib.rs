@@ -42,10 +42,10 @@ pub use module::{Candidate, Step};
 pub use options::{Heur, Options};
 pub use plan::{Argument, Binding, Bound, Parameter, Plan, Uid};
 pub use tensor::{IntoTensorRef, Safetensors, Tensor, TensorDesc, TensorRef};
-pub use trace::{Axes, Axis, Dim, Dims, Graph, Operand, Returns, Value, keepdim};
+pub use trace::{Attention, Axes, Axis, Conv, Dim, Dims, Graph, Operand, Pad, Pool, Returns, Value, keepdim};
 
 /// What most programs need: `use gpu_jit::prelude::*`.
 pub mod prelude {
+    pub use crate::{Attention, Conv, Dim, Graph, Pad, Pool, Value, keepdim};
     pub use crate::{DType, Device, Heur, Options, Plan, Tensor, Uid, bf16, f16};
-    pub use crate::{Dim, Graph, Value, keepdim};
 }

@@ -1,6 +1,7 @@
 //! What a user's function builds a graph with: `Graph`, `Value`, `Dim` and the operations.
 
 mod args;
+mod build;
 mod dim;
 mod finish;
 mod graph;

@@ -8,6 +8,7 @@ use dashmap::DashMap;
 use once_cell::sync::Lazy;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::build::Built;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Error, Result, err};
 use crate::expr::Expr;
@@ -130,6 +131,7 @@ pub(super) struct State {
     /// The names and strides that the user gave to outputs.
     pub names: FxHashMap<ValueId, String>,
     pub strides: FxHashMap<ValueId, Vec<Expr>>,
+    pub built: Vec<Built>,
     /// For a view of an input that was then updated, the same view of a newer version.
     renewed: FxHashMap<ValueId, ValueId>,
 }

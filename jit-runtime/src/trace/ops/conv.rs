@@ -78,7 +78,8 @@ impl Conv {
 
     /// The geometry for a weight of `[.., r, s]`. With one spatial axis, the first has size 1.
     fn window(&self, axes: usize, weight: &Type) -> Result<Window> {
-        let (stride, dilation) = (counts("stride", &self.stride, axes, 1)?, counts("dilation", &self.dilation, axes, 1)?);
+        let (stride, dilation) =
+            (counts("stride", &self.stride, axes, 1)?, counts("dilation", &self.dilation, axes, 1)?);
         let mut padding = counts("padding", &self.padding, axes, 0)?.map(|zeros| [zeros; 2]);
         if self.same {
             ensure!(stride == [1, 1], "`same` padding needs a stride of 1");
@@ -108,7 +109,10 @@ impl Value {
         self.agree(self.ty()?.size(1)?, &ty.shape[0], "the input has {left} channels, but the weight takes {right}")?;
         for (axis, place) in [(0, 2), (1, 3)] {
             let (stride, size) = (window.stride[axis], self.ty()?.shape[place].clone());
-            ensure!(extra[axis] < stride.max(window.dilation[axis]), "output padding must be below the stride or the dilation");
+            ensure!(
+                extra[axis] < stride.max(window.dilation[axis]),
+                "output padding must be below the stride or the dilation"
+            );
             if stride > 1 {
                 let spaced = self.unsqueeze(place + 1).padded(place + 1, 0, (stride - 1).into(), ZEROS)?;
                 self = spaced.spliced(place..place + 2, [size * stride])?;
@@ -131,14 +135,18 @@ impl Value {
     fn convolution(self, name: &'static str, axes: usize, transposed: bool, weight: Self, options: Conv) -> Self {
         self.op(name, &[&[weight], options.bias.as_slice()].concat(), |ty| {
             ensure!(weight.ty()?.rank() == axes + 2, "the weight must have {} axes", axes + 2);
-            ensure!(transposed || options.output_padding.is_empty(), "only a transposed convolution has output padding");
+            ensure!(
+                transposed || options.output_padding.is_empty(),
+                "only a transposed convolution has output padding"
+            );
             ensure!(!(transposed && options.same), "a transposed convolution has no `same` padding");
             let ([x, w], dtype) = factors([self, weight])?;
             let result = x.as_images(axes, |mut x| {
                 let mut w = w.spliced(2..2, vec![Expr::ONE; 2 - axes])?;
                 let mut window = options.window(axes, &w.ty()?)?;
                 if transposed {
-                    (x, w, window) = x.untransposed(w, window, counts("output_padding", &options.output_padding, axes, 0)?)?;
+                    (x, w, window) =
+                        x.untransposed(w, window, counts("output_padding", &options.output_padding, axes, 0)?)?;
                 }
                 let (input, filters) = (x.ty()?.shape, w.ty()?.shape);
                 let sizes = [0, 1].map(|axis| window.count(axis, &input[2 + axis], &filters[2 + axis]));

@@ -35,7 +35,8 @@ impl Graph {
         let (shape, value) = (shape.into_dims(), value.into());
         let full = self.source("full", || {
             // A constant is not rounded to a half type by itself.
-            let value = value.number().filter(|_| dtype.is_half()).map_or(value, |number| number.cast(dtype).as_f64().into());
+            let value =
+                value.number().filter(|_| dtype.is_half()).map_or(value, |number| number.cast(dtype).as_f64().into());
             value.fitted(self.id(), &Type::new(dtype, exprs(&shape, self.id())?))
         });
         full.typing(Typing::Chosen)
@@ -118,7 +119,13 @@ impl Graph {
 
     /// Uniform i64 from `low` up to but without `high`, seeded as [`rand`](Self::rand) is.
     #[track_caller]
-    pub fn randint(&self, low: impl Into<Dim>, high: impl Into<Dim>, shape: impl Dims, seed: impl Into<Operand>) -> Value {
+    pub fn randint(
+        &self,
+        low: impl Into<Dim>,
+        high: impl Into<Dim>,
+        shape: impl Dims,
+        seed: impl Into<Operand>,
+    ) -> Value {
         let (low, high, shape, seed) = (low.into(), high.into(), shape.into_dims(), seed.into());
         self.source("randint", || {
             // A draw holds 24 bits, so three of them leave no bias to speak of.

@@ -85,7 +85,8 @@ impl Term {
 
 fn einsum(equation: &str, operands: &[Value]) -> Result<Value> {
     let equation: String = equation.split_whitespace().collect();
-    let (inputs, output) = equation.split_once("->").map_or((&*equation, None), |(inputs, output)| (inputs, Some(output)));
+    let (inputs, output) =
+        equation.split_once("->").map_or((&*equation, None), |(inputs, output)| (inputs, Some(output)));
     ensure!(inputs.split(',').count() == operands.len(), "`{equation}` is not for {} operands", operands.len());
     let (mut terms, mut sizes, mut uses) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
     for (index, (text, &value)) in inputs.split(',').zip(operands).enumerate() {
@@ -106,7 +107,10 @@ fn einsum(equation: &str, operands: &[Value]) -> Result<Value> {
     let lone = sizes.keys().copied().filter(|label| matches!(label, Label::Batch(_)) || uses[label].0 == 1);
     let output = output.map_or_else(|| Ok(lone.collect()), |text| labels(text, |_| batch))?;
     for (place, label) in output.iter().enumerate() {
-        ensure!(sizes.contains_key(label) && !output[..place].contains(label), "`{equation}` has a new or repeated output label");
+        ensure!(
+            sizes.contains_key(label) && !output[..place].contains(label),
+            "`{equation}` has a new or repeated output label"
+        );
     }
 
     let mut result: Option<Term> = None;

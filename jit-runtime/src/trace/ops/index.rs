@@ -136,20 +136,25 @@ impl Value {
     /// A copy with the slices of `source` written where the row `index` says, along `axis`.
     #[track_caller]
     pub fn index_copy(self, axis: impl Axis, index: Self, source: Self) -> Self {
-        self.op("index_copy", &[index, source], |_| self.along(axis, |x, axis, _| x.put(axis, index, source.into(), false)))
+        self.op("index_copy", &[index, source], |_| {
+            self.along(axis, |x, axis, _| x.put(axis, index, source.into(), false))
+        })
     }
 
     /// As [`index_copy`](Self::index_copy), but it adds, in order.
     #[track_caller]
     pub fn index_add(self, axis: impl Axis, index: Self, source: Self) -> Self {
-        self.op("index_add", &[index, source], |_| self.along(axis, |x, axis, _| x.put(axis, index, source.into(), true)))
+        self.op("index_add", &[index, source], |_| {
+            self.along(axis, |x, axis, _| x.put(axis, index, source.into(), true))
+        })
     }
 
     /// This value with the axes that `indices` name flattened into one, and the places in that; -1 if out of range.
     fn addressed(self, indices: &[Self]) -> Result<(Self, Self)> {
         let ty = self.ty()?;
         ensure!((1..=ty.rank()).contains(&indices.len()), "it cannot take {} indices", indices.len());
-        let shape = indices.iter().try_fold(Vec::new(), |shape, index| index.ty().map(|ty| broadcast(&shape, &ty.shape)))?;
+        let shape =
+            indices.iter().try_fold(Vec::new(), |shape, index| index.ty().map(|ty| broadcast(&shape, &ty.shape)))?;
         let mut flat = Operand::from(0).fitted(self.graph, &Type::new(DType::I64, shape))?;
         for (index, size) in indices.iter().zip(&ty.shape) {
             let (index, size) = (index.indices()?, Dim::of(self.graph, size.clone()));

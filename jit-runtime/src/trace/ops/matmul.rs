@@ -49,7 +49,8 @@ impl Value {
         self.op("matmul", &[other], |ty| {
             let ([a, b], dtype) = factors([self, other])?;
             let (row, column) = (ty.rank() == 1, other.ty()?.rank() == 1);
-            let mut product = (if row { a.unsqueeze(0) } else { a }).product(if column { b.unsqueeze(1) } else { b }, dtype)?;
+            let mut product =
+                (if row { a.unsqueeze(0) } else { a }).product(if column { b.unsqueeze(1) } else { b }, dtype)?;
             if row {
                 product = product.squeeze(-2);
             }

@@ -46,7 +46,12 @@ impl Value {
     /// Layer normalisation over as many last axes as `weight` has, or over one. `weight` and `bias` are
     /// values or `None`.
     #[track_caller]
-    pub fn layer_norm(self, weight: impl Into<Option<Self>>, bias: impl Into<Option<Self>>, eps: impl Into<Operand>) -> Self {
+    pub fn layer_norm(
+        self,
+        weight: impl Into<Option<Self>>,
+        bias: impl Into<Option<Self>>,
+        eps: impl Into<Operand>,
+    ) -> Self {
         self.row_norm(true, None, [weight.into(), bias.into()], eps.into())
     }
 
@@ -145,7 +150,9 @@ impl Value {
     /// `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` passes `threshold`. PyTorch's defaults are 1 and 20.
     #[track_caller]
     pub fn softplus(self, beta: f64, threshold: f64) -> Self {
-        self.map("softplus", |_| self.widened(|x| Ok((x * beta).gt(threshold).where_(x, (x * beta).exp().log1p() / beta))))
+        self.map("softplus", |_| {
+            self.widened(|x| Ok((x * beta).gt(threshold).where_(x, (x * beta).exp().log1p() / beta)))
+        })
     }
 }
 

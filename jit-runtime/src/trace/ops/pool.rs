@@ -187,7 +187,8 @@ impl Value {
         let (windows, width): (_, Operand) = if let Some(width) = size.exact_div(count) {
             (self.spliced(axis..axis + 1, [count.clone(), width.clone()])?, self.scalar(&width)?.into())
         } else {
-            let (window, [length, parts]) = (self.positions(count, 0, 2)?, [size, count].map(|n| Dim::of(self.graph, n.clone())));
+            let (window, [length, parts]) =
+                (self.positions(count, 0, 2)?, [size, count].map(|n| Dim::of(self.graph, n.clone())));
             let start = (window * length).trunc_divide(parts);
             let end = ((window + 1) * length + parts - 1).trunc_divide(parts);
             let places = start + self.positions(&(size.div_ceil(count) + 1), 1, 2)?;
@@ -216,12 +217,15 @@ impl Value {
     #[track_caller]
     pub fn adaptive_max_pool2d(self, size: impl Dims) -> Self {
         let size = size.into_dims();
-        self.op("adaptive_max_pool2d", &[], |_| self.resampled(&size, |x, axis, old, new| x.adapted(Reduction::Max, axis, old, new)))
+        self.op("adaptive_max_pool2d", &[], |_| {
+            self.resampled(&size, |x, axis, old, new| x.adapted(Reduction::Max, axis, old, new))
+        })
     }
 
     /// `count` coordinates 0, 1, 2, ... of `dtype`, and the factor `old / new`.
     fn coordinates(self, count: &Expr, [old, new]: [Expr; 2], dtype: DType) -> Result<(Self, Self)> {
-        let [old, new] = [old, new].map(|size| Operand::from(Dim::of(self.graph, size)).fitted(self.graph, &Type::new(dtype, [])));
+        let [old, new] =
+            [old, new].map(|size| Operand::from(Dim::of(self.graph, size)).fitted(self.graph, &Type::new(dtype, [])));
         Ok((self.positions(count, 0, 1)?.cast(dtype)?, old? / new?))
     }
 

@@ -38,7 +38,8 @@ impl Value {
 
     /// 0, 1, 2, ... as i64, along `axis` of `rank` axes. The others have size 1.
     pub(super) fn positions(self, size: &Expr, axis: usize, rank: usize) -> Result<Self> {
-        iota(self.graph, size.clone())?.reshaped(Type::new(DType::I64, vec![Expr::ONE; rank]).resized(axis, size)?.shape)
+        iota(self.graph, size.clone())?
+            .reshaped(Type::new(DType::I64, vec![Expr::ONE; rank]).resized(axis, size)?.shape)
     }
 
     /// Runs a reduction whose `body` keeps the axes, and drops them unless asked not to.

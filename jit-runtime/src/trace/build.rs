@@ -1,0 +1,68 @@
+//! From a graph to a plan.
+
+use super::finish::{Bare, Traced};
+use super::value::Typing;
+use super::{Graph, Returns};
+use crate::error::Result;
+use crate::graph::ValueId;
+use crate::{Options, Plan, Uid};
+
+pub(super) struct Built {
+    /// The returned values, and the counts of nodes and guards that the graph then had.
+    key: (Vec<(ValueId, Typing)>, [usize; 2]),
+    options: Options,
+    plan: Plan,
+    uids: Vec<Uid>,
+}
+
+impl Graph {
+    /// Compiles the graph, and gives a [`Uid`] in place of each of `values`.
+    ///
+    /// `values` must hold every input that is used; the rest of them are the outputs. Building the same
+    /// values with the same options again gives the same plan at no cost.
+    pub fn build<R: Returns>(&self, values: R, options: &Options) -> Result<(Plan, R::With<Uid>)> {
+        self.plan(&values, options, |built| built == options)
+    }
+
+    /// As `build`, but a plan that the user built is taken whatever its options.
+    pub(crate) fn build_once<R: Returns>(&self, values: &R, options: &Options) -> Result<(Plan, R::With<Uid>)> {
+        self.plan(values, options, |_| true)
+    }
+
+    fn plan<R: Returns>(
+        &self,
+        values: &R,
+        options: &Options,
+        serves: impl Fn(&Options) -> bool,
+    ) -> Result<(Plan, R::With<Uid>)> {
+        let list = self.own(values)?;
+        let extent =
+            || self.state(|state| Ok([state.builder.ir.nodes().len(), state.builder.ir.signature.guards.len()]));
+        let mut key = (list.iter().map(|value| (value.id, value.typing)).collect(), extent()?);
+        let known = self.state(|state| {
+            let built = state.built.iter().rfind(|built| built.key == key && serves(&built.options));
+            Ok(built.map(|built| (built.plan.clone(), built.uids.clone())))
+        })?;
+        let (plan, uids) = match known {
+            Some(known) => known,
+            None => {
+                let Traced { ir, constants, uids } = self.finish(values, Bare::Bound)?;
+                key.1 = extent()?;
+                let plan = Plan::build(ir, constants, self.device(), options)?;
+                let built = Built { key, options: options.clone(), plan: plan.clone(), uids: uids.clone() };
+                self.0.lock().built.push(built);
+                (plan, uids)
+            }
+        };
+        Ok((plan, arranged(values, &uids)))
+    }
+}
+
+/// `items` in the shape of `values`, which has as many.
+pub(crate) fn arranged<R: Returns, T: Clone>(values: &R, items: &[T]) -> R::With<T> {
+    let mut place = 0;
+    values.map_values(&mut |_| {
+        place += 1;
+        items[place - 1].clone()
+    })
+}
