@@ -63,9 +63,9 @@ fn body(function: &Function, krate: &Path) -> TokenStream {
     let (output, statements) = (function.output(), &function.item.block.stmts);
     let start = match &function.settings.run {
         _ if !function.builds_plan => quote!(value(|| (), Returning::<#output>::NEW.policy())),
-        None => quote!(plan::<#output>(|| ())),
-        Some(None) => quote!(run::<#output, #krate::Tensor>(|| ())),
-        Some(Some(tensor)) => quote!(run::<#output, #tensor>(|| ())),
+        None => quote!(plan::<#output, _>(|| ())),
+        Some(None) => quote!(run::<#output, #krate::Tensor, _>(|| ())),
+        Some(Some(tensor)) => quote!(run::<#output, #tensor, _>(|| ())),
     };
     let returning = (!function.builds_plan).then(|| quote!(Returning,));
     let (settings, walk) = (settings(function, krate), walk(function, krate));

@@ -3,6 +3,8 @@
 // In layer order: each module imports only from those above it.
 mod error;
 
+mod sync;
+
 mod dtype;
 
 mod expr;
@@ -33,19 +35,38 @@ mod plan;
 
 mod trace;
 
+mod key;
+
+pub mod cache;
+
+mod attributes;
+
+pub use attributes::{CacheKey, gpu_jit, graph_cache};
+pub use cache::outcome::{Computed, Outcome, Planned};
 pub use cpu::{set_threads, threads};
 pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use key::{CacheKey, Func, KeyWriter};
 pub use module::{Candidate, Step};
 pub use options::{Heur, Options};
 pub use plan::{Argument, Binding, Bound, Parameter, Plan, Uid};
 pub use tensor::{IntoTensorRef, Safetensors, Tensor, TensorDesc, TensorRef};
+pub use trace::inputs::{Dyn, ForeignTensor, Host, HostMut, Input, Runtime, RuntimeScalar};
 pub use trace::{Attention, Axes, Axis, Conv, Dim, Dims, Graph, Operand, Pad, Pool, Returns, Value, keepdim};
 
 /// What most programs need: `use gpu_jit::prelude::*`.
 pub mod prelude {
     pub use crate::{Attention, Conv, Dim, Graph, Pad, Pool, Value, keepdim};
+    pub use crate::{CacheKey, Dyn, Func, Host, HostMut, Runtime, gpu_jit, graph_cache};
     pub use crate::{DType, Device, Heur, Options, Plan, Tensor, Uid, bf16, f16};
+}
+
+/// What the macros expand to. It is not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::cache::function::{Function, Settings};
+    pub use crate::cache::value::Returning;
+    pub use crate::key::{Extern, Fallback, Part};
 }

@@ -93,7 +93,7 @@ impl Plan {
     }
 
     /// Whether the plan's device can use the tensor. Foreign host memory serves every host device.
-    pub(super) fn is_here(&self, tensor: &TensorRef<'_>) -> bool {
+    pub(crate) fn is_here(&self, tensor: &TensorRef<'_>) -> bool {
         let (own, other) = (self.device(), tensor.layout.device);
         own.id() == other || (tensor.storage.is_none() && !own.is_cuda() && !matches!(other, DeviceId::Cuda(_)))
     }

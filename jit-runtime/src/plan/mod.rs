@@ -13,7 +13,7 @@ mod tune;
 mod uid;
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub use argument::Argument;
 pub use bind::{Binding, Bound};
@@ -32,6 +32,7 @@ use crate::error::{Error, Result, err};
 use crate::graph::{Ir, Signature};
 use crate::module::{Build, Candidate, Step};
 use crate::options::Options;
+use crate::sync::lock;
 use crate::tensor::Tensor;
 
 /// A graph that is compiled for one device. Clones share it, and any number of threads may execute it at once.
@@ -66,11 +67,6 @@ struct Inner {
     /// Those that no execution is using. Boxes keep the moves in and out small.
     #[allow(clippy::vec_box)]
     sessions: Mutex<Vec<Box<Session>>>,
-}
-
-/// None of these locks guards a state that a panic could leave half made.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Plan {
@@ -204,6 +200,12 @@ impl Plan {
     #[inline]
     pub(crate) fn signature(&self) -> &Signature {
         &self.0.ir.signature
+    }
+
+    /// The inputs that it writes.
+    #[inline]
+    pub(crate) fn state_inputs(&self) -> &[usize] {
+        &self.0.checks.state
     }
 
     /// For each input, the tensor that the graph captured, if it did.

@@ -71,6 +71,12 @@ impl<'a> TensorRef<'a> {
         self
     }
 
+    /// The same loan, for a shorter time.
+    #[inline]
+    pub(crate) fn reborrow(&self) -> TensorRef<'_> {
+        TensorRef { layout: Cow::Borrowed(&self.layout), guard: None, ..*self }
+    }
+
     /// Notes that work which uses it is about to be enqueued on `stream`.
     #[inline]
     pub(crate) fn used_on(&self, stream: RawStream) -> Result<()> {

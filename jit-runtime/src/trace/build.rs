@@ -7,9 +7,11 @@ use crate::error::Result;
 use crate::graph::ValueId;
 use crate::{Options, Plan, Uid};
 
+/// The returned values, and the counts of nodes and guards that the graph then had.
+type BuildKey = (Vec<(ValueId, Typing)>, [usize; 2]);
+
 pub(super) struct Built {
-    /// The returned values, and the counts of nodes and guards that the graph then had.
-    key: (Vec<(ValueId, Typing)>, [usize; 2]),
+    key: BuildKey,
     options: Options,
     plan: Plan,
     uids: Vec<Uid>,
@@ -21,40 +23,36 @@ impl Graph {
     /// `values` must hold every input that is used; the rest of them are the outputs. Building the same
     /// values with the same options again gives the same plan at no cost.
     pub fn build<R: Returns>(&self, values: R, options: &Options) -> Result<(Plan, R::With<Uid>)> {
-        self.plan(&values, options, |built| built == options)
-    }
-
-    /// As `build`, but a plan that the user built is taken whatever its options.
-    pub(crate) fn build_once<R: Returns>(&self, values: &R, options: &Options) -> Result<(Plan, R::With<Uid>)> {
-        self.plan(values, options, |_| true)
-    }
-
-    fn plan<R: Returns>(
-        &self,
-        values: &R,
-        options: &Options,
-        serves: impl Fn(&Options) -> bool,
-    ) -> Result<(Plan, R::With<Uid>)> {
-        let list = self.own(values)?;
-        let extent =
-            || self.state(|state| Ok([state.builder.ir.nodes().len(), state.builder.ir.signature.guards.len()]));
-        let mut key = (list.iter().map(|value| (value.id, value.typing)).collect(), extent()?);
-        let known = self.state(|state| {
-            let built = state.built.iter().rfind(|built| built.key == key && serves(&built.options));
-            Ok(built.map(|built| (built.plan.clone(), built.uids.clone())))
-        })?;
-        let (plan, uids) = match known {
+        let (plan, uids) = match self.built(&values, |built| built == options)? {
             Some(known) => known,
             None => {
-                let Traced { ir, constants, uids } = self.finish(values, Bare::Bound)?;
-                key.1 = extent()?;
+                let Traced { ir, constants, uids } = self.finish(&values, Bare::Bound)?;
+                let key = self.build_key(&values)?;
                 let plan = Plan::build(ir, constants, self.device(), options)?;
                 let built = Built { key, options: options.clone(), plan: plan.clone(), uids: uids.clone() };
                 self.0.lock().built.push(built);
                 (plan, uids)
             }
         };
-        Ok((plan, arranged(values, &uids)))
+        Ok((plan, arranged(&values, &uids)))
+    }
+
+    /// The plan that was last built of these values, with options that `serves` accepts.
+    pub(crate) fn built(
+        &self,
+        values: &impl Returns,
+        serves: impl Fn(&Options) -> bool,
+    ) -> Result<Option<(Plan, Vec<Uid>)>> {
+        let key = self.build_key(values)?;
+        self.state(|state| {
+            let built = state.built.iter().rfind(|built| built.key == key && serves(&built.options));
+            Ok(built.map(|built| (built.plan.clone(), built.uids.clone())))
+        })
+    }
+
+    fn build_key(&self, values: &impl Returns) -> Result<BuildKey> {
+        let list = self.own(values)?.iter().map(|value| (value.id, value.typing)).collect();
+        self.state(|state| Ok((list, [state.builder.ir.nodes().len(), state.builder.ir.signature.guards.len()])))
     }
 }
 

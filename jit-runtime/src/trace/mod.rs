@@ -5,12 +5,14 @@ mod build;
 mod dim;
 mod finish;
 mod graph;
+pub(crate) mod inputs;
 mod ops;
 mod returns;
 mod state;
 mod value;
 
 pub use args::{Axes, Axis, Dims, keepdim};
+pub(crate) use build::arranged;
 pub use dim::Dim;
 pub(crate) use finish::{Bare, Traced};
 pub use graph::Graph;

@@ -1,0 +1,62 @@
+//! The macros, with their documentation.
+
+/// Turns a function that describes a graph into one that gives a compiled plan, built once for each key.
+///
+/// The wrapper drops the `g` parameter, and returns [`Planned`](crate::Planned): the plan, and a
+/// [`Uid`](crate::Uid) for each returned value. With `run` it executes too, and returns
+/// [`Computed`](crate::Computed): a tensor for each. Every other argument, `self` too, needs a
+/// [`CacheKey`](trait@crate::CacheKey).
+///
+/// ```
+/// use gpu_jit::prelude::*;
+///
+/// #[gpu_jit(heur = [A, B], run)]
+/// fn linear_gelu(g: &Graph, x: &Tensor, w: &Tensor) -> Value {
+///     g.input(x).matmul(g.input(w).t()).gelu()
+/// }
+///
+/// let device = Device::best();
+/// let (x, w) = (Tensor::zeros([2, 8], DType::F32, &device)?, Tensor::zeros([4, 8], DType::F32, &device)?);
+/// assert_eq!(linear_gelu(&x, &w)?.shape(), [2, 4]);
+/// # Ok::<(), gpu_jit::Error>(())
+/// ```
+///
+/// A function with no `g` parameter makes its own graph, and returns `(Graph, values)`.
+///
+/// | Argument | Meaning | Default |
+/// |---|---|---|
+/// | `heur = A` or `[A, B, FALLBACK]` | Where candidate engines come from, in order | `A` |
+/// | `run`, `run = Type` | Execute, and return tensors: ours, or a foreign type | off |
+/// | `dynamic` | One plan for every size, keyed on each axis's class | off |
+/// | `autotune` | Time the candidates, and keep the fastest | off |
+/// | `tf32` | Allow TF32 in f32 matmul and convolution | off |
+/// | `capacity = N` | Plans kept; the oldest goes first | 256 |
+/// | `key = path` | A function that borrows each argument but `g`, and returns what is keyed in their place | |
+/// | `crate = path` | For a renamed or re-exported dependency | `::gpu_jit` |
+pub use gpu_jit_macros::gpu_jit;
+/// Caches any function by its arguments. It takes `key`, `capacity` and `crate`, as [`gpu_jit`] does.
+///
+/// The result must be `Clone + Send + Sync + 'static`. Of a `Result`, only `Ok` is kept. Stacked with
+/// `#[gpu_jit]`, in either order, the two make one cache.
+///
+/// ```
+/// #[gpu_jit::graph_cache(capacity = 100)]
+/// fn fibonacci(n: u32) -> u64 {
+///     if n < 2 { n.into() } else { fibonacci(n - 1) + fibonacci(n - 2) }
+/// }
+/// assert_eq!(fibonacci(90), 2_880_067_194_370_816_120);
+/// ```
+///
+/// # Panics
+/// A call that is refused, as one that would wait for itself is, panics unless the function returns a
+/// `Result` whose error is `From<gpu_jit::Error>`.
+pub use gpu_jit_macros::graph_cache;
+
+/// Derives [`CacheKey`](trait@crate::CacheKey) for a struct or an enum.
+///
+/// | Attribute | On | Meaning |
+/// |---|---|---|
+/// | `#[cache_key(skip)]` | A field | It is not in the key, so no body may depend on it |
+/// | `#[cache_key(with = path)]` | A field | `path(&field)` is keyed in its place |
+/// | `#[cache_key(crate = path)]` | The type | For a renamed or re-exported dependency |
+pub use gpu_jit_macros::CacheKey;

@@ -1,0 +1,110 @@
+//! The static that an attribute puts in a function, and the steps that one call takes.
+//!
+//! The wrapper is a loop that walks the arguments, tries `find`, and then offers the body. A hit leaves at
+//! the first `find`. A miss walks again with notes, runs the body, and with `run` walks a third time: the
+//! body shares the arguments, so no `&mut` borrow of them can be held across it.
+
+use std::any::{TypeId, type_name};
+use std::sync::{Arc, OnceLock};
+
+use super::registry;
+use super::store::Store;
+use super::verify;
+use crate::error::Result;
+use crate::key::{Described, Tag, Walk};
+use crate::options::{Heur, Options};
+
+/// The arguments of an attribute.
+#[expect(missing_docs, reason = "the attribute documents them")]
+pub struct Settings {
+    pub heur: &'static [Heur],
+    pub dynamic: bool,
+    pub autotune: bool,
+    pub tf32: bool,
+    pub capacity: usize,
+}
+
+impl Settings {
+    /// Those of an attribute that has no arguments.
+    pub const DEFAULT: Self = Self { heur: &[Heur::A], dynamic: false, autotune: false, tf32: false, capacity: 256 };
+
+    pub(super) fn options(&self) -> Options {
+        Options::new().heur(self.heur.iter().copied()).autotune(self.autotune).tf32(self.tf32)
+    }
+}
+
+/// One function's cache. Its settings, and those of the environment, are equal in all its keys.
+pub struct Function {
+    settings: Settings,
+    store: OnceLock<Arc<Store>>,
+}
+
+impl Function {
+    /// It joins the registry at its first call.
+    pub const fn new(settings: Settings) -> Self {
+        Self { settings, store: OnceLock::new() }
+    }
+
+    /// `Marker` is a closure in the function, so it has one type for each instantiation, and is named after it.
+    #[inline]
+    pub(super) fn call<Marker>(&'static self) -> Call {
+        let register = || registry::register(function_name(type_name::<Marker>()), self.settings.capacity);
+        let (store, instance) = (self.store.get_or_init(register), typeid::of::<Marker>());
+        Call { settings: &self.settings, store, instance, missed: verify::is_on(), described: None }
+    }
+}
+
+/// Turns `a::B<C>::f<D>::{{closure}}` into `a::B::f`, and `<a::B as c::T>::f::{{closure}}` likewise.
+fn function_name(marker: &str) -> String {
+    let mut name = String::new();
+    // For each open bracket, whether what it holds is dropped.
+    let mut open: Vec<bool> = Vec::new();
+    for letter in marker.replace("->", "").replace("::{{closure}}", "").chars() {
+        match letter {
+            '<' => open.push(!name.is_empty()),
+            '>' => _ = open.pop(),
+            ' ' => open.last_mut().into_iter().for_each(|dropped| *dropped = true),
+            _ if open.contains(&true) => {}
+            _ => name.push(letter),
+        }
+    }
+    name
+}
+
+/// What every kind of call has.
+pub(super) struct Call {
+    pub settings: &'static Settings,
+    pub store: &'static Store,
+    instance: TypeId,
+    /// Whether the quick lookup is over.
+    pub missed: bool,
+    /// The key in words, from when it was walked until the body is offered.
+    pub described: Option<Box<Result<Described>>>,
+}
+
+impl Call {
+    #[inline(always)]
+    pub fn key<'a>(&self) -> Walk<'a> {
+        let mut walk = Walk::new(self.settings.dynamic, self.missed);
+        walk.typed(Tag::Function, 0, self.instance);
+        walk
+    }
+
+    /// Takes the walk of a call that found nothing.
+    #[cold]
+    pub fn miss(&mut self, walk: Walk<'_>) {
+        if std::mem::replace(&mut self.missed, true) {
+            self.described = Some(Box::new(walk.described()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_lose_their_generics() {
+        for marker in ["a::B<fn(u8) -> C<D>>::f<E>::{{closure}}", "<a::B<C> as d::T<E>>::f::{{closure}}"] {
+            assert_eq!(super::function_name(marker), "a::B::f");
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! A call of a `#[gpu_jit]` function: the lookup, and on a miss the trace and the build.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::function::{Call, Function};
+use super::outcome::{Outcome, Planned};
+use super::store::{Cached, Shared};
+use super::verify;
+use crate::device::Device;
+use crate::error::{Result, err};
+use crate::key::{Described, Walk};
+use crate::plan::{Plan, Uid};
+use crate::trace::inputs::{Feeds, Scope};
+use crate::trace::{Bare, Graph, Returns, Traced, arranged};
+
+/// A cache entry. Each thread has its own, so that it counts its references alone.
+#[repr(align(128))]
+pub(super) struct Compiled<V> {
+    pub plan: Plan,
+    pub wiring: Arc<Wiring<V>>,
+}
+
+/// How a plan meets its function's arguments and results.
+pub(super) struct Wiring<V> {
+    /// What the body returned. Only its shape still means anything.
+    pub values: V,
+    uids: Vec<Uid>,
+    /// Empty without `run`.
+    pub feeds: Feeds,
+}
+
+impl<V: Send + Sync + 'static> Cached for Compiled<V> {
+    fn for_shard(self: Arc<Self>) -> Shared {
+        Arc::new(Self { plan: self.plan.rehandle(), wiring: self.wiring.clone() })
+    }
+
+    fn plan(&self) -> Option<&Plan> {
+        Some(&self.plan)
+    }
+}
+
+impl<V: Returns + 'static> Compiled<V> {
+    #[inline]
+    pub fn of(shared: &Shared) -> &Self {
+        let any: &dyn Any = &**shared;
+        any.downcast_ref().expect("the key holds the instantiation, which has one result type")
+    }
+
+    #[inline]
+    fn planned(&self) -> (Plan, V::With<Uid>) {
+        (self.plan.clone(), arranged(&self.wiring.values, &self.wiring.uids))
+    }
+}
+
+/// Runs a body, given a way to make its `g`. It gives that graph, if it made it, and what the body returned.
+pub(super) type Body<'b, R> = &'b dyn Fn(&dyn Fn() -> Graph) -> (Option<Graph>, R);
+
+pub(super) fn with_graph<R>(body: impl Fn(&Graph) -> R) -> impl Fn(&dyn Fn() -> Graph) -> (Option<Graph>, R) {
+    move |new| {
+        let graph = new();
+        let outcome = body(&graph);
+        (Some(graph), outcome)
+    }
+}
+
+impl Call {
+    /// The entry for a described key, which `body` is traced to build, or in verify mode to check.
+    #[cold]
+    pub fn compiled<R: Outcome>(&self, described: &Described, run: bool, body: Body<R>) -> Result<Shared, R::Error> {
+        let mut built = false;
+        let shared = self.store.get_or_build(described, R::Error::from, || {
+            built = true;
+            let (graph, Traced { ir, constants, .. }, wiring) = self.trace(described, run, body)?;
+            let plan = match graph.built(&wiring.values, |_| !run)? {
+                Some((plan, _)) => plan,
+                None => Plan::build(ir, constants, graph.device(), &self.settings.options())?,
+            };
+            Ok(Arc::new(Compiled { plan, wiring: Arc::new(wiring) }))
+        })?;
+        if !built && verify::is_on() {
+            let ((_, traced, fresh), Compiled { plan, wiring }) =
+                (self.trace(described, run, body)?, Compiled::<R::Values>::of(&shared));
+            verify::compare(&self.store.name, plan, &traced, fresh.feeds == wiring.feeds && fresh.uids == wiring.uids)?;
+        }
+        Ok(shared)
+    }
+
+    fn trace<R: Outcome>(
+        &self,
+        described: &Described,
+        run: bool,
+        body: Body<R>,
+    ) -> Result<(Graph, Traced, Wiring<R::Values>), R::Error> {
+        let name = self.store.name.rsplit("::").next().unwrap_or_default();
+        let new = || Graph::new(&described.device.clone().unwrap_or_else(Device::best)).name(name);
+        let mut scope = Scope::new(&described.listed, run, self.settings.dynamic);
+        let ((lent, outcome), forbidden) = scope.enter(|| body(&new));
+        forbidden.map_or(Ok(()), Err)?;
+        let (made, values) = outcome.split()?;
+        let graph = made.or(lent).ok_or_else(|| err!(Graph, "`{name}` has no `g` parameter, and returns no graph"))?;
+        let mut traced = graph.finish(&values, if run { Bare::Copied } else { Bare::Bound })?;
+        scope.settle(&graph, &mut traced.ir.signature);
+        let feeds = if run { scope.feeds(&graph, &traced)? } else { Feeds::default() };
+        let wiring = Wiring { values, uids: traced.uids.clone(), feeds };
+        Ok((graph, traced, wiring))
+    }
+}
+
+/// A call without `run`.
+pub struct PlanCall<R>(Call, PhantomData<R>);
+
+impl Function {
+    /// Starts a call that gives a plan.
+    #[inline]
+    pub fn plan<R, Marker>(&'static self, _: Marker) -> PlanCall<R> {
+        PlanCall(self.call::<Marker>(), PhantomData)
+    }
+}
+
+impl<R: Outcome> PlanCall<R> {
+    /// Starts a walk.
+    #[inline(always)]
+    pub fn key<'a>(&self) -> Walk<'a> {
+        self.0.key()
+    }
+
+    /// Ends the walk, and the call if it is a hit.
+    #[inline(always)]
+    pub fn find(&mut self, walk: Walk<'_>) -> Option<Planned<R>> {
+        if !self.0.missed
+            && let Some(found) = self.0.store.get(&walk.key, |shared| Compiled::<R::Values>::of(shared).planned())
+        {
+            return Some(Ok(found));
+        }
+        self.0.miss(walk);
+        None
+    }
+
+    /// Offers a body that takes `g`.
+    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<Planned<R>> {
+        self.offer(&with_graph(body))
+    }
+
+    /// Offers a body that makes its own graph.
+    pub fn build(&mut self, body: impl Fn() -> R) -> Option<Planned<R>> {
+        self.offer(&|_| (None, body()))
+    }
+
+    #[cold]
+    fn offer(&mut self, body: Body<R>) -> Option<Planned<R>> {
+        let described = self.0.described.take()?.map_err(R::Error::from);
+        let shared = described.and_then(|described| self.0.compiled(&described, false, body));
+        Some(shared.map(|shared| Compiled::<R::Values>::of(&shared).planned()))
+    }
+}

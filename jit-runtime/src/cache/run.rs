@@ -1,0 +1,175 @@
+//! A call with `run`: the walk that wrote the key also binds the plan.
+
+use std::any::{Any, type_name};
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+use super::function::{Call, Function};
+use super::jit::{Body, Compiled, with_graph};
+use super::outcome::{Computed, Outcome};
+use super::store::Shared;
+use crate::backend::RawStream;
+use crate::error::{Result, err};
+use crate::key::{Described, Holder, KeyWriter, Walk};
+use crate::layout::Layout;
+use crate::plan::Plan;
+use crate::tensor::{Tensor, TensorDesc, TensorRef};
+use crate::trace::inputs::{Feeds, ForeignTensor};
+use crate::trace::{Graph, Returns};
+
+/// A call with `run = T`.
+pub struct RunCall<R, T> {
+    call: Call,
+    /// The entry that a miss found or built, and its key.
+    built: Option<Box<(Shared, Described)>>,
+    types: PhantomData<(R, T)>,
+}
+
+impl Function {
+    /// Starts a call that gives tensors.
+    #[inline]
+    pub fn run<R, T, Marker>(&'static self, _: Marker) -> RunCall<R, T> {
+        RunCall { call: self.call::<Marker>(), built: None, types: PhantomData }
+    }
+}
+
+impl<R: Outcome, T: Output> RunCall<R, T> {
+    /// Starts a walk.
+    #[inline(always)]
+    pub fn key<'a>(&self) -> Walk<'a> {
+        self.call.key()
+    }
+
+    /// Ends the walk, and the call if there is a plan to execute.
+    #[inline(always)]
+    pub fn find(&mut self, mut walk: Walk<'_>) -> Option<Computed<R, T>> {
+        walk.write_aliases();
+        let found = if self.call.missed {
+            self.just_built(&walk)
+        } else {
+            self.call.store.get(&walk.key, Shared::clone).map(Ok)
+        };
+        let Some(found) = found else {
+            self.call.miss(walk);
+            return None;
+        };
+        Some(found.and_then(|shared| execute::<R::Values, T>(Compiled::of(&shared), &mut walk)).map_err(R::Error::from))
+    }
+
+    #[cold]
+    fn just_built(&mut self, walk: &Walk<'_>) -> Option<Result<Shared>> {
+        let ((shared, described), name) = (*self.built.take()?, &self.call.store.name);
+        let changed =
+            || err!(Cache, "the key of `{name}` changed during the call: it must depend on the arguments alone");
+        Some(if walk.key == described.key { Ok(shared) } else { Err(changed()) })
+    }
+
+    /// Offers a body that takes `g`.
+    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<Computed<R, T>> {
+        self.offer(&with_graph(body))
+    }
+
+    /// Offers a body that makes its own graph.
+    pub fn build(&mut self, body: impl Fn() -> R) -> Option<Computed<R, T>> {
+        self.offer(&|_| (None, body()))
+    }
+
+    #[cold]
+    fn offer(&mut self, body: Body<R>) -> Option<Computed<R, T>> {
+        let described = self.call.described.take()?.map_err(R::Error::from);
+        let built = described.and_then(|described| Ok((self.call.compiled(&described, true, body)?, described)));
+        built.map(|built| self.built = Some(Box::new(built))).err().map(Err)
+    }
+}
+
+#[inline(never)]
+fn execute<V: Returns, T: Output>(
+    Compiled { plan, wiring }: &Compiled<V>,
+    walk: &mut KeyWriter<'_>,
+) -> Result<V::With<T>> {
+    for &input in plan.state_inputs() {
+        if let Holder::Mutable(tensor) = &mut walk.slots[wiring.feeds.inputs[input]].holder {
+            let name = &plan.signature().inputs[input].port.name;
+            tensor.begin_write().map_err(|error| error.context(format_args!("`{name}`")))?;
+        }
+    }
+    let mut outputs = T::run(Arguments { plan, feeds: &wiring.feeds, walk })?.into_iter();
+    Ok(wiring.values.map_values(&mut |_| outputs.next().expect("each value is an output")))
+}
+
+/// A plan, and a walk whose key is equal to the one that it was built for.
+#[derive(Clone, Copy)]
+pub struct Arguments<'w, 'a> {
+    plan: &'w Plan,
+    feeds: &'w Feeds,
+    walk: &'w KeyWriter<'a>,
+}
+
+impl<'w> Arguments<'w, '_> {
+    #[inline(always)]
+    fn input(self, index: usize) -> TensorRef<'w> {
+        self.walk.lend(&self.walk.slots[self.feeds.inputs[index]]).expect("equal keys list the same kinds of slot")
+    }
+
+    #[inline]
+    fn scalar(self, symbol: usize) -> i64 {
+        if let Holder::Scalar(bits) = self.walk.slots[self.feeds.symbols[symbol]].holder { bits } else { 0 }
+    }
+}
+
+/// A type of tensor that `run` can give.
+#[diagnostic::on_unimplemented(
+    message = "`run` cannot give a `{Self}`",
+    note = "name a type that has `ForeignTensor`, and turn on its feature of `gpu-jit`: `candle`, `cudarc` or `ndarray`"
+)]
+pub trait Output: Sized {
+    /// Executes, and gives the outputs in order.
+    fn run(arguments: Arguments<'_, '_>) -> Result<SmallVec<[Self; 4]>>;
+}
+
+impl Output for Tensor {
+    fn run(arguments: Arguments<'_, '_>) -> Result<SmallVec<[Self; 4]>> {
+        arguments.plan.run(|input| arguments.input(input), |symbol| arguments.scalar(symbol), None)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: ForeignTensor> Output for T {
+    fn run(arguments: Arguments<'_, '_>) -> Result<SmallVec<[Self; 4]>> {
+        // Each loan is dropped before its tensor.
+        let mut outputs: SmallVec<[(TensorRef<'static>, T); 4]> = SmallVec::new();
+        let allocate = |layout: &Layout, stream| {
+            outputs.push(create(arguments.plan, layout, stream, &arguments.walk.origins)?);
+            Ok(outputs[outputs.len() - 1].0.address)
+        };
+        let (input, scalar) = (|input| arguments.input(input), |symbol| arguments.scalar(symbol));
+        // SAFETY: `create` checks each loan against its layout, and `outputs` holds it through the launch.
+        unsafe { arguments.plan.run_into(input, scalar, None, allocate)? };
+        Ok(outputs.into_iter().map(|(_, tensor)| tensor).collect())
+    }
+}
+
+fn create<T: ForeignTensor>(
+    plan: &Plan,
+    layout: &Layout,
+    stream: RawStream,
+    origins: &[Box<dyn Any>],
+) -> Result<(TensorRef<'static>, T)> {
+    let desc = TensorDesc { layout: layout.clone(), device: plan.device().clone() };
+    // SAFETY: the loan is first in the pair, so it is dropped first.
+    let made = unsafe { T::create(&desc, origins) }.map(|(tensor, loan)| (loan, tensor));
+    let made = made.map_err(|error| error.context(format_args!("the result of `{}`", plan.name())))?;
+    let (loan, given) = (&made.0, &made.0.layout);
+    let same_steps = |(wanted, given): ((usize, usize), (usize, usize))| wanted.0 == 1 || wanted.1 == given.1;
+    let fits = (given.dtype, &given.shape) == (layout.dtype, &layout.shape)
+        && (layout.elements == 0 || layout.axes().zip(given.axes()).all(same_steps));
+    if fits && loan.writable && plan.is_here(loan) && loan.stream.is_none_or(|own| own == stream) {
+        return Ok(made);
+    }
+    Err(err!(
+        Argument,
+        "`{}::create` must lend {layout}, writable and on the call's stream, but lent {given}",
+        type_name::<T>()
+    ))
+}

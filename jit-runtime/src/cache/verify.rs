@@ -1,0 +1,71 @@
+//! The verify mode: trace again on a hit, and compare.
+
+use std::cell::Cell;
+
+use once_cell::sync::Lazy;
+
+use crate::ambient::switch;
+use crate::error::{Result, err};
+use crate::graph::Ir;
+use crate::plan::Plan;
+use crate::trace::Traced;
+
+thread_local!(static ON: Cell<Option<bool>> = const { Cell::new(None) });
+
+#[inline]
+pub(super) fn is_on() -> bool {
+    #[cold]
+    fn from_environment() -> bool {
+        static EVERYWHERE: Lazy<bool> = Lazy::new(|| switch("GPU_JIT_VERIFY").unwrap_or(false));
+        ON.set(Some(*EVERYWHERE));
+        *EVERYWHERE
+    }
+    ON.get().unwrap_or_else(from_environment)
+}
+
+/// Runs `work` in verify mode, on this thread. `GPU_JIT_VERIFY=1` does the same for the whole process.
+///
+/// Each hit of a `#[gpu_jit]` function then runs the body again, and is an error if the graph differs
+/// from the cached one: the body depends on something outside its key.
+pub fn verify<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(Option<bool>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ON.set(self.0);
+        }
+    }
+    let _restore = Restore(ON.replace(Some(true)));
+    work()
+}
+
+/// Checks that a new trace is the graph of `plan`. `bound_alike` says whether its caller would bind the same tensors.
+pub(super) fn compare(name: &str, plan: &Plan, traced: &Traced, bound_alike: bool) -> Result<()> {
+    let stale = |difference: &str| {
+        Err(err!(
+            Cache,
+            "the cached plan of `{name}` is stale, as its body depends on something outside its key: {difference}"
+        ))
+    };
+    if !same_graph(plan.ir(), &traced.ir) {
+        let (cached, fresh) = (plan.ir().to_string(), traced.ir.to_string());
+        return match cached.lines().zip(fresh.lines()).find(|(cached, fresh)| cached != fresh) {
+            Some((cached, fresh)) => stale(&format!("`{}` is now `{}`", cached.trim(), fresh.trim())),
+            None => stale("it now traces another graph"),
+        };
+    }
+    for (input, fresh) in &traced.constants {
+        match &plan.captured()[*input as usize] {
+            Some(cached) if cached.to_bytes()? == fresh.to_bytes()? => {}
+            _ => return stale("a tensor that `g.constant` captured now holds other values"),
+        }
+    }
+    if bound_alike { Ok(()) } else { stale("it now reads or returns other tensors") }
+}
+
+fn same_graph(a: &Ir, b: &Ir) -> bool {
+    let same_nodes = |(x, y): (&crate::graph::Node, &crate::graph::Node)| {
+        (&x.op, &x.operands, x.result_count) == (&y.op, &y.operands, y.result_count)
+            && x.results().all(|value| a.ty(value) == b.ty(value))
+    };
+    a.signature == b.signature && a.nodes().len() == b.nodes().len() && a.nodes().iter().zip(b.nodes()).all(same_nodes)
+}

@@ -1,0 +1,77 @@
+//! Which arguments are the same tensor, or the same scalar. With `run`, that is part of the key.
+
+use super::writer::{Holder, KeyWriter, Slot, Tag};
+
+/// An open hash table of slots, by address. It is never cleared: an entry is `base` plus a slot's
+/// place, and one below `base` is left from an earlier walk.
+#[derive(Default)]
+pub(super) struct Aliases {
+    table: Vec<u64>,
+    base: u64,
+}
+
+/// Up to this many slots, comparing every pair is quicker than the table.
+const FEW: usize = 6;
+
+impl<'a> KeyWriter<'a> {
+    /// Ends the key with each slot that repeats an earlier one.
+    #[inline]
+    pub(crate) fn write_aliases(&mut self) {
+        if self.slots.len() > FEW {
+            return self.write_many_aliases();
+        }
+        for later in 1..self.slots.len() {
+            let slot = &self.slots[later];
+            if let Some(first) = self.slots[..later].iter().position(|other| self.same(other, slot)) {
+                self.write_alias(later, first);
+            }
+        }
+    }
+
+    fn write_many_aliases(&mut self) {
+        let Aliases { mut table, base } = std::mem::take(&mut self.aliases);
+        let (count, base) = (self.slots.len(), base + 1);
+        if table.len() < 8 * count {
+            table.resize((8 * count).next_power_of_two(), 0);
+        }
+        let (shift, mask) = (64 - table.len().ilog2(), table.len() - 1);
+        let slots = std::mem::take(&mut self.slots);
+        for (slot, entry) in slots.iter().zip(base..) {
+            let mut place = ((slot.address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
+            loop {
+                let Some(first) = table[place].checked_sub(base) else {
+                    table[place] = entry;
+                    break;
+                };
+                if self.same(&slots[first as usize], slot) {
+                    self.write_alias((entry - base) as usize, first as usize);
+                    break;
+                }
+                place = (place + 1) & mask;
+            }
+        }
+        self.slots = slots;
+        self.aliases = Aliases { table, base: base + count as u64 };
+    }
+
+    #[inline]
+    fn same(&self, a: &Slot<'a>, b: &Slot<'a>) -> bool {
+        a.address == b.address && self.kind(a).is_some() && self.kind(a) == self.kind(b)
+    }
+
+    /// With its address, all of a slot's identity.
+    #[cold]
+    fn kind(&self, slot: &Slot<'a>) -> Option<usize> {
+        match slot.holder {
+            Holder::Scalar(_) => Some(0),
+            _ => self.lend(slot).map(|loan| loan.layout.address()),
+        }
+    }
+
+    #[cold]
+    fn write_alias(&mut self, later: usize, first: usize) {
+        self.tag(Tag::Alias, later as u64);
+        self.word(first as u64);
+        self.notes.iter_mut().for_each(|notes| notes.alias(later, first));
+    }
+}

@@ -1,0 +1,148 @@
+//! A key in words. It names the arguments for the trace, and says why two keys differ.
+
+use std::fmt::{self, Display, Write};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::writer::{Described, Holder, KeyWriter, Step};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::layout::{DeviceId, Layout};
+use crate::trace::inputs::{Free, Identity, Listed};
+
+/// A line for each fact: the argument's path, what the fact is, and its value, with tabs between.
+#[derive(Clone)]
+pub(crate) struct Description(Arc<str>);
+
+/// One difference between two keys.
+pub(crate) struct Change<'d> {
+    pub path: &'d str,
+    pub what: &'d str,
+    old: &'d str,
+    new: &'d str,
+}
+
+impl Description {
+    fn facts(&self) -> impl Iterator<Item = ((&str, &str), &str)> {
+        self.0.lines().filter_map(|line| {
+            let (path, rest) = line.split_once('\t')?;
+            rest.split_once('\t').map(|(what, value)| ((path, what), value))
+        })
+    }
+
+    /// The first difference in each argument. Later ones follow from it, as strides follow from sizes.
+    pub fn changes<'d>(&'d self, since: &'d Self) -> Vec<Change<'d>> {
+        let before: FxHashMap<_, _> = since.facts().collect();
+        let changed = |((path, what), new)| {
+            before.get(&(path, what)).filter(|&&old| old != new).map(|&old| Change { path, what, old, new })
+        };
+        let mut changes: Vec<_> = self.facts().filter_map(changed).collect();
+        changes.dedup_by_key(|change| change.path);
+        changes
+    }
+}
+
+impl Display for Change<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { path, what, old, new } = self;
+        if !path.is_empty() {
+            write!(f, "`{path}`: ")?;
+        }
+        write!(f, "{what}, {old} -> {new}")
+    }
+}
+
+/// What is known of a slot beyond what the slot holds.
+struct SlotNote {
+    name: String,
+    free: Free,
+    /// The first slot that is the same tensor or scalar.
+    first: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Notes {
+    path: String,
+    text: String,
+    slots: Vec<SlotNote>,
+    layouts: Vec<Layout>,
+    named_device: Option<DeviceId>,
+    error: Option<Error>,
+}
+
+impl Notes {
+    #[cold]
+    pub fn new() -> Box<Self> {
+        Box::default()
+    }
+
+    /// Gives the length to go back to.
+    pub fn enter(&mut self, step: Step) -> usize {
+        let length = self.path.len();
+        match step {
+            Step::Field(name) if length == 0 || name.is_empty() => self.path += name,
+            Step::Field(name) => self.path.extend([".", name]),
+            Step::Index(index) => self.path += &format!("[{index}]"),
+        }
+        length
+    }
+
+    pub fn leave(&mut self, length: usize) {
+        self.path.truncate(length);
+    }
+
+    #[cold]
+    pub fn fact(&mut self, what: &dyn Display, value: &dyn Display) {
+        // Writing to a string cannot fail.
+        let _ = writeln!(self.text, "{}\t{what}\t{value}", self.path);
+    }
+
+    #[cold]
+    pub fn slot(&mut self, free: Free) {
+        self.slots.push(SlotNote { name: self.path.clone(), free, first: None });
+    }
+
+    pub fn alias(&mut self, later: usize, first: usize) {
+        self.slots[later].first = Some(first);
+    }
+
+    pub fn layout(&mut self, layout: &Layout) {
+        self.layouts.push(layout.clone());
+    }
+
+    pub fn device(&mut self, device: DeviceId) {
+        self.named_device.get_or_insert(device);
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error.context(format_args!("`{}`", self.path)));
+    }
+
+    pub fn finish(mut self, writer: &KeyWriter) -> Result<Described> {
+        self.error.map_or(Ok(()), Err)?;
+        let mut listed = Vec::new();
+        for (place, (slot, note)) in writer.slots.iter().zip(&self.slots).enumerate() {
+            let same = note.first.map_or("no other argument".into(), |first| format!("`{}`", self.slots[first].name));
+            let _ = writeln!(self.text, "{}\tthe same as\t{same}", note.name);
+            let (identity, writable, storage) = match (&slot.holder, writer.lend(slot)) {
+                (Holder::Scalar(_), _) => (Identity::Scalar(slot.address as u64), false, None),
+                (_, Some(loan)) => (
+                    Identity::tensor(slot.address, &loan.layout),
+                    loan.writable,
+                    loan.storage.map(|storage| storage.id),
+                ),
+                (_, None) => continue,
+            };
+            listed.push(Listed { name: note.name.clone(), slot: place, identity, free: note.free, writable, storage });
+        }
+        let device = self.named_device.or(self.layouts.first().map(|layout| layout.device));
+        Ok(Described {
+            key: writer.key.clone(),
+            description: Description(self.text.into()),
+            layouts: self.layouts,
+            listed,
+            device: device.map(Device::from_id).transpose()?,
+        })
+    }
+}

@@ -1,0 +1,324 @@
+//! The buffers that a walk fills. Each thread reuses its own, so that a hit allocates nothing.
+
+use std::any::{Any, TypeId, type_name};
+use std::cell::Cell;
+use std::fmt::Display;
+use std::hash::{Hash, Hasher};
+use std::mem::{ManuallyDrop, transmute};
+use std::ops::{Deref, DerefMut};
+
+use super::CacheKey;
+use super::aliases::Aliases;
+use super::notes::{Description, Notes};
+use super::tensors::Freedom;
+use crate::device::Device;
+use crate::error::Result;
+use crate::layout::Layout;
+use crate::tensor::{Tensor, TensorRef};
+use crate::trace::inputs::Listed;
+
+/// A word is a tag with its payload, or the address of an interned layout, which is even.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Key {
+    pub(super) words: Vec<u64>,
+    /// One for each tag that stands for a type.
+    types: Vec<TypeId>,
+}
+
+impl Key {
+    /// The number of parts that two keys share.
+    pub fn likeness(&self, other: &Self) -> usize {
+        fn shared<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+            a.iter().zip(b).filter(|(a, b)| a == b).count()
+        }
+        shared(&self.words, &other.words) + shared(&self.types, &other.types)
+    }
+}
+
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        u64::hash_slice(&self.words, state);
+    }
+}
+
+#[derive(Clone, Copy)]
+#[rustfmt::skip]
+pub(crate) enum Tag {
+    Bool, Char, U8, U16, U32, U64, U128, Usize, I8, I16, I32, I64, I128, Isize, F16, Bf16, F32, F64,
+    Text, Sequence, Tuple, Map, Set, Some, None, Variant, Start, End, Function,
+    DType, Heur, Device, Description, Dynamic, Runtime, Alias, Failed,
+}
+
+/// A tensor or a run-time scalar that the walk met.
+pub(crate) struct Slot<'a> {
+    /// That of a tensor's first element, or a scalar's id.
+    pub address: usize,
+    pub holder: Holder<'a>,
+}
+
+pub(crate) enum Holder<'a> {
+    Shared(&'a Tensor),
+    Mutable(&'a mut Tensor),
+    /// A place in `clones`: the tensor was in a temporary.
+    Cloned(usize),
+    /// A place in `loans`.
+    Lent(usize),
+    Scalar(i64),
+    /// A foreign tensor that was in a temporary.
+    Gone,
+}
+
+/// Takes the parts of a key: see [`CacheKey`]. The tensors among them stay borrowed for `'a`.
+pub struct KeyWriter<'a> {
+    pub(crate) key: Key,
+    pub(crate) slots: Vec<Slot<'a>>,
+    clones: Vec<Tensor>,
+    pub(super) loans: Vec<TensorRef<'a>>,
+    pub(crate) origins: Vec<Box<dyn Any>>,
+    /// Whether any of the last three holds anything.
+    pub(super) owns: bool,
+    pub(super) freedom: Freedom,
+    /// Only the second walk of a miss takes notes.
+    pub(super) notes: Option<Box<Notes>>,
+    /// Whether it has neither of the last two.
+    pub(super) plain: bool,
+    pub(super) aliases: Aliases,
+    /// The next spare writer of this thread.
+    next: Option<Box<KeyWriter<'static>>>,
+}
+
+impl<'a> KeyWriter<'a> {
+    /// Writes a part. `name` explains a rebuild, and is not in the key.
+    #[inline]
+    pub fn field<T: CacheKey + ?Sized>(&mut self, name: &str, value: &'a T) {
+        self.within(Step::Field(name), |key| key.add(value));
+    }
+
+    /// Writes a part whose tensors `g.update` may write.
+    #[inline]
+    pub fn field_mut<T: CacheKey + ?Sized>(&mut self, name: &str, value: &'a mut T) {
+        self.within(Step::Field(name), |key| key.add_mut(value));
+    }
+
+    /// Writes a part that was computed for the purpose. `g.input` can find a [`Tensor`] in it, but no foreign one.
+    pub fn temporary<T: CacheKey + ?Sized>(&mut self, name: &str, value: &T) {
+        let mut inner = Walk::start(self.freedom, self.notes.take());
+        inner.field(name, value);
+        self.notes = inner.notes.take();
+        self.key.words.extend_from_slice(&inner.key.words);
+        self.key.types.extend_from_slice(&inner.key.types);
+        for slot in &inner.slots {
+            let holder = match (inner.own(slot), &slot.holder) {
+                (Some(tensor), _) => {
+                    self.owns = true;
+                    self.clones.push(tensor.clone());
+                    Holder::Cloned(self.clones.len() - 1)
+                }
+                (None, Holder::Scalar(bits)) => Holder::Scalar(*bits),
+                (None, _) => Holder::Gone,
+            };
+            self.slots.push(Slot { address: slot.address, holder });
+        }
+    }
+
+    /// Starts a derived type's key.
+    #[doc(hidden)]
+    #[inline]
+    pub fn variant<T: ?Sized>(&mut self, index: usize, name: &'static str) {
+        self.typed(Tag::Variant, index, typeid::of::<T>());
+        self.note("type", || type_name::<T>());
+        self.note("variant", || name);
+    }
+
+    #[inline]
+    pub(crate) fn add<T: CacheKey + ?Sized>(&mut self, value: &'a T) {
+        self.framed(T::__frame(value), |key| T::key(value, key));
+    }
+
+    #[inline]
+    pub(super) fn add_mut<T: CacheKey + ?Sized>(&mut self, value: &'a mut T) {
+        self.framed(T::__frame(value), |key| T::key_mut(value, key));
+    }
+
+    #[inline]
+    pub(super) fn framed(&mut self, frame: Option<(TypeId, &'static str)>, write: impl FnOnce(&mut Self)) {
+        let Some((id, name)) = frame else { return write(self) };
+        self.typed(Tag::Start, 0, id);
+        self.note("type", || name);
+        write(self);
+        self.tag(Tag::End, 0);
+    }
+
+    #[inline]
+    pub(super) fn word(&mut self, word: u64) {
+        self.key.words.push(word);
+    }
+
+    /// `payload` has at most 56 bits.
+    #[inline]
+    pub(super) fn tag(&mut self, tag: Tag, payload: u64) {
+        self.word(payload << 8 | (tag as u64) << 1 | 1);
+    }
+
+    #[inline]
+    pub(crate) fn typed(&mut self, tag: Tag, payload: usize, id: TypeId) {
+        self.tag(tag, payload as u64);
+        self.key.types.push(id);
+    }
+
+    /// Runs `write` one step further down the path that notes are filed under.
+    #[inline]
+    pub(super) fn within(&mut self, step: Step, write: impl FnOnce(&mut Self)) {
+        #[cold]
+        #[inline(never)]
+        fn noted<'a>(key: &mut KeyWriter<'a>, step: Step, write: impl FnOnce(&mut KeyWriter<'a>)) {
+            let length = key.notes.as_mut().map_or(0, |notes| notes.enter(step));
+            write(key);
+            key.notes.iter_mut().for_each(|notes| notes.leave(length));
+        }
+        if self.notes.is_none() { write(self) } else { noted(self, step, write) }
+    }
+
+    /// Records, for people, one fact that was just written.
+    #[inline]
+    pub(crate) fn note<V: Display>(&mut self, what: &str, value: impl FnOnce() -> V) {
+        if let Some(notes) = &mut self.notes {
+            notes.fact(&what, &value());
+        }
+    }
+
+    /// The tensor in a slot, if it is ours.
+    #[inline(always)]
+    fn own<'s>(&'s self, slot: &'s Slot<'a>) -> Option<&'s Tensor> {
+        match &slot.holder {
+            Holder::Shared(tensor) => Some(tensor),
+            Holder::Mutable(tensor) => Some(tensor),
+            Holder::Cloned(place) => Some(&self.clones[*place]),
+            Holder::Lent(_) | Holder::Scalar(_) | Holder::Gone => None,
+        }
+    }
+
+    /// The tensor in a slot. One of ours that is writable needs `begin_write` before it is written.
+    #[inline(always)]
+    pub(crate) fn lend<'s>(&'s self, slot: &'s Slot<'a>) -> Option<TensorRef<'s>> {
+        if let Holder::Lent(place) = slot.holder {
+            return Some(self.loans[place].reborrow());
+        }
+        let mut loan = self.own(slot)?.lend();
+        loan.writable = matches!(slot.holder, Holder::Mutable(_));
+        Some(loan)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Step<'n> {
+    Field(&'n str),
+    Index(usize),
+}
+
+/// All that a miss needs of its arguments. It borrows none of them.
+pub(crate) struct Described {
+    pub key: Key,
+    pub description: Description,
+    /// The layouts whose addresses the key holds, which must outlive it.
+    pub layouts: Vec<Layout>,
+    pub listed: Vec<Listed>,
+    /// That of the first `Device` among the arguments, else that of the first tensor.
+    pub device: Option<Device>,
+}
+
+thread_local!(static SPARE: Cell<Option<Box<KeyWriter<'static>>>> = const { Cell::new(None) });
+
+/// A writer on loan from its thread.
+pub struct Walk<'a>(ManuallyDrop<Box<KeyWriter<'a>>>);
+
+impl<'a> Walk<'a> {
+    #[inline]
+    pub(crate) fn new(dynamic: bool, described: bool) -> Self {
+        Self::start(if dynamic { Freedom::All } else { Freedom::None }, described.then(Notes::new))
+    }
+
+    #[inline]
+    fn start(freedom: Freedom, notes: Option<Box<Notes>>) -> Self {
+        let pop = |spare: &Cell<Option<Box<KeyWriter<'static>>>>| {
+            let mut writer = spare.take()?;
+            spare.set(writer.next.take());
+            Some(writer)
+        };
+        let mut writer = SPARE.try_with(pop).ok().flatten().unwrap_or_else(fresh);
+        writer.plain = notes.is_none() && matches!(freedom, Freedom::None);
+        writer.freedom = freedom;
+        if notes.is_some() {
+            writer.notes = notes;
+        }
+        // SAFETY: a spare writer holds no borrow, so it has any lifetime.
+        Self(ManuallyDrop::new(unsafe { transmute::<Box<KeyWriter<'static>>, Box<KeyWriter<'a>>>(writer) }))
+    }
+
+    /// The outcome of a walk that took notes, or what was wrong with an argument.
+    pub(crate) fn described(mut self) -> Result<Described> {
+        let notes = self.notes.take().unwrap_or_else(Notes::new);
+        notes.finish(&self)
+    }
+}
+
+#[cold]
+fn fresh() -> Box<KeyWriter<'static>> {
+    Box::new(KeyWriter {
+        key: Key::default(),
+        slots: Vec::new(),
+        clones: Vec::new(),
+        loans: Vec::new(),
+        origins: Vec::new(),
+        owns: false,
+        freedom: Freedom::None,
+        notes: None,
+        plain: true,
+        aliases: Aliases::default(),
+        next: None,
+    })
+}
+
+impl Drop for Walk<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        #[cold]
+        fn release(writer: &mut KeyWriter) {
+            writer.clones.clear();
+            writer.loans.clear();
+            writer.origins.clear();
+            (writer.owns, writer.notes) = (false, None);
+        }
+        // SAFETY: the field is not used again.
+        let mut writer = unsafe { ManuallyDrop::take(&mut self.0) };
+        writer.key.words.clear();
+        writer.key.types.clear();
+        writer.slots.clear();
+        if writer.owns || writer.notes.is_some() {
+            release(&mut writer);
+        }
+        // SAFETY: every borrow has just been dropped.
+        let mut writer = unsafe { transmute::<Box<KeyWriter<'_>>, Box<KeyWriter<'static>>>(writer) };
+        // While the thread exits there is no list, and the writer is dropped.
+        let _ = SPARE.try_with(|spare| {
+            writer.next = spare.take();
+            spare.set(Some(writer));
+        });
+    }
+}
+
+impl<'a> Deref for Walk<'a> {
+    type Target = KeyWriter<'a>;
+    #[inline]
+    fn deref(&self) -> &KeyWriter<'a> {
+        &self.0
+    }
+}
+
+impl DerefMut for Walk<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}

@@ -1,0 +1,3 @@
+//! The attributes, keys and caches, through the public API.
+
+mod samples;
