@@ -55,6 +55,7 @@ pub use plan::{Argument, Binding, Bound, Parameter, Plan, Uid};
 pub use tensor::{IntoTensorRef, Safetensors, Tensor, TensorDesc, TensorRef};
 pub use trace::inputs::{Dyn, ForeignTensor, Host, HostMut, Input, Runtime, RuntimeScalar};
 pub use trace::{Attention, Axes, Axis, Conv, Dim, Dims, Graph, Operand, Pad, Pool, Returns, Value, keepdim};
+pub use trace::{CustomKernel, HostCall};
 
 /// What most programs need: `use gpu_jit::prelude::*`.
 pub mod prelude {

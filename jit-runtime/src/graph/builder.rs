@@ -5,9 +5,12 @@ use std::panic::Location;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::limits::{self, MAX_ELEMENTS, MAX_NODES, MAX_PORTS, MAX_RANK};
-use super::{Attend, Guard, Input, Ir, List, Op, Output, Port, Relation, Role, Symbol, Type, ValueId};
+use super::{Guard, Input, Ir, List, Op, Output, Port, Relation, Role, Symbol, Type, ValueId};
 use crate::error::{Result, err};
 use crate::expr::{Atom, Domain, Expr};
+
+/// How far a chain of equal symbols is followed, so that a long one costs no more than a short one.
+const MAX_CHAIN: usize = 64;
 
 /// The input whose memory a value is a view of.
 #[derive(Clone, Copy, Debug)]
@@ -38,17 +41,14 @@ impl Builder {
         if self.equals.is_empty() || !expr.any(|atom| known(atom).is_some()) {
             return expr.clone();
         }
-        expr.substitute(&|atom| std::iter::successors(known(atom), |equal| known(equal.as_atom()?)).last().cloned())
-    }
-
-    fn resolve_all(&self, exprs: &mut [Expr]) {
-        exprs.iter_mut().for_each(|expr| *expr = self.resolve(expr));
+        expr.substitute(&|atom| {
+            std::iter::successors(known(atom), |equal| known(equal.as_atom()?)).take(MAX_CHAIN).last().cloned()
+        })
     }
 
     pub fn ty(&self, value: ValueId) -> Type {
-        let mut ty = self.ir.ty(value).clone();
-        self.resolve_all(&mut ty.shape);
-        ty
+        let Type { dtype, shape } = self.ir.ty(value);
+        Type { dtype: *dtype, shape: shape.iter().map(|size| self.resolve(size)).collect() }
     }
 
     /// Notes a guard that equates a symbol with another, or with a number.
@@ -60,30 +60,6 @@ impl Builder {
                 self.equals.insert(index, known.clone());
             }
         }
-    }
-
-    /// The graph, in which equal symbols have one spelling everywhere but in the guards that say so.
-    pub fn finish(self) -> Ir {
-        if self.equals.is_empty() {
-            return self.ir;
-        }
-        let mut signature = self.ir.signature.clone();
-        let inputs = signature.inputs.iter_mut().map(|input| &mut input.port);
-        for port in inputs.chain(signature.outputs.iter_mut().map(|output| &mut output.port)) {
-            self.resolve_all(&mut port.shape);
-            self.resolve_all(&mut port.strides);
-        }
-        let mut ir = Ir::new(self.ir.name.clone(), signature);
-        for node in self.ir.nodes() {
-            let mut op = node.op.clone();
-            if let Op::Size(expr) | Op::Slice { start: expr, .. } | Op::Attention(Attend { causal: Some(expr), .. }) =
-                &mut op
-            {
-                *expr = self.resolve(expr);
-            }
-            ir.push(op, node.operands.clone(), node.results().map(|value| self.ty(value)).collect(), node.location);
-        }
-        ir
     }
 
     pub fn alias(&self, value: ValueId) -> Option<Alias> {
@@ -104,6 +80,9 @@ impl Builder {
     /// Records a guard, unless an equal one is there.
     pub fn guard(&mut self, guard: Guard) {
         if self.guarded.insert((guard.left.clone(), guard.relation, guard.right.clone())) {
+            if guard.relation == Relation::Equal {
+                self.learn(&guard.left, &guard.right);
+            }
             self.ir.signature.guards.push(guard);
         }
     }
@@ -124,9 +103,6 @@ impl Builder {
             return Err(err!(Graph, "{message}"));
         }
         self.guard(Guard { left: left.clone(), relation, right: right.clone(), message: message.into() });
-        if relation == Relation::Equal {
-            self.learn(left, right);
-        }
         Ok(())
     }
 

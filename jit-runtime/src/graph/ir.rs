@@ -19,6 +19,7 @@ impl ValueId {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Type {
     pub dtype: DType,
     pub shape: Vec<Expr>,
@@ -124,6 +125,7 @@ pub(crate) enum Relation {
 
 /// What the graph assumes of its symbols. A call that breaks one is refused before anything runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Guard {
     pub left: Expr,
     pub relation: Relation,

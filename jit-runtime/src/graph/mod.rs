@@ -2,11 +2,13 @@
 
 mod builder;
 mod check;
+pub(crate) mod file;
 mod ir;
 pub(crate) mod limits;
 mod op;
 mod pointwise;
 mod print;
+mod svg;
 
 pub(crate) use builder::*;
 pub(crate) use check::*;

@@ -14,7 +14,7 @@ use crate::expr::Expr;
 /// What a node does. Nothing is implicit: operands are already expanded and cast, axes are not
 /// negative, and a node's result types hold every size that the operation does not imply.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Op {
     /// The graph's input of this index, before any update.
     Input(u32),
@@ -137,6 +137,7 @@ pub(crate) enum Fill {
 
 /// A convolution's geometry, by height and width.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Window {
     pub stride: [usize; 2],
     pub dilation: [usize; 2],
@@ -147,6 +148,7 @@ pub(crate) struct Window {
 
 /// Attention's options.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Attend {
     /// Multiplies the scores.
     pub scale: Scalar,
@@ -156,6 +158,7 @@ pub(crate) struct Attend {
 
 /// A user's CUDA kernel, and what stands in for it on the CPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Custom {
     /// The `extern "C" __global__` function: a C identifier. It takes a pointer for each operand and
     /// result, then a `long long` for each of `scalars`.

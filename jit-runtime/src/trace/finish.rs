@@ -52,7 +52,7 @@ impl Graph {
                     _ => Uid::output(state.output(&mut builder, *value, current)? as usize),
                 });
             }
-            let mut ir = builder.finish();
+            let mut ir = builder.ir;
             settle_roles(&mut ir);
             if bare == Bare::Bound {
                 let held = held.into_iter().map(|input| Uid::input(input as usize));

@@ -2,7 +2,9 @@
 
 mod args;
 mod build;
+mod custom;
 mod dim;
+mod file;
 mod finish;
 mod graph;
 pub(crate) mod inputs;
@@ -13,6 +15,7 @@ mod value;
 
 pub use args::{Axes, Axis, Dims, keepdim};
 pub(crate) use build::arranged;
+pub use custom::{CustomKernel, HostCall};
 pub use dim::Dim;
 pub(crate) use finish::{Bare, Traced};
 pub use graph::Graph;
