@@ -3,11 +3,15 @@
 //! A test loops over [`devices`], or asks for [`cpu`], before it builds a plan. Either one moves
 //! the disk cache out of the user's folder.
 
+mod arrays;
 mod close;
 mod data;
 mod setup;
+mod translate;
 
+pub use arrays::{dtype, to_array, to_tensor};
 pub use close::{Tolerance, assert_close};
 pub use data::{bytes, tensor, uniform, values};
 pub use fastrand::Rng;
 pub use setup::{cpu, devices, missing, private_cache, setting, skip};
+pub use translate::translate;

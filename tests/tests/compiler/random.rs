@@ -1,0 +1,231 @@
+//! Random graphs against the naive evaluator. `docs/testing.md` lists the settings.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::rc::Rc;
+
+use gpu_jit::prelude::*;
+use gpu_jit::{Candidate, Plan, Uid};
+use gpu_jit_reference::{Array, Input, Number, Program, RUNS, Role, Statement};
+use gpu_jit_tests::{Rng, devices, setting, to_array, to_tensor, translate};
+
+/// The programs that share one plan, and so one run of the C compiler.
+const BATCH: u64 = 16;
+const MAX_FAULTS: usize = 6;
+
+type Verdict<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// The evaluator's values in each run.
+type Expected = [Vec<Rc<Array>>; RUNS];
+
+fn expected(program: &Program) -> Expected {
+    std::array::from_fn(|run| program.evaluate(run).expect("the program is valid"))
+}
+
+/// How a batch is built.
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    mode: Heur,
+    fusion: bool,
+    /// Seeds the choice of candidates to leave out, so that those ranked lower get to run.
+    steering: Option<u64>,
+    column_major_outputs: bool,
+}
+
+impl Setup {
+    fn of(batch: u64) -> Self {
+        let mut rng = Rng::with_seed(batch);
+        let mode = [Heur::A, Heur::A, Heur::A, Heur::A, Heur::B, Heur::B, Heur::B, Heur::FALLBACK][batch as usize % 8];
+        let steering = (mode != Heur::A).then(|| rng.u64(..));
+        Self { mode, fusion: rng.u8(..10) > 0, steering, column_major_outputs: rng.u8(..6) == 0 }
+    }
+
+    /// The plan, with most candidates left out wherever each step then still has one.
+    fn steer(self, plan: Plan) -> Verdict<Plan> {
+        let Some(seed) = self.steering else { return Ok(plan) };
+        let lot = |each: &Candidate| {
+            BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, each.engine(), each.detail()))
+        };
+        let usable = |each: &&Candidate| {
+            each.refusal().is_none() && (each.mode() != Heur::FALLBACK || self.mode == Heur::FALLBACK)
+        };
+        let lots: Vec<Vec<_>> =
+            plan.steps().iter().map(|step| step.candidates().iter().filter(usable).map(lot).collect()).collect();
+        let mut dropped = Vec::new();
+        for &candidate in lots.iter().flatten().filter(|&&lot| lot % 4 > 0) {
+            dropped.push(candidate);
+            if lots.iter().any(|step| !step.is_empty() && step.iter().all(|lot| dropped.contains(lot))) {
+                dropped.pop();
+            }
+        }
+        Ok(plan.filter(|each| !dropped.contains(&lot(each)))?)
+    }
+}
+
+/// An input as it lies in memory.
+fn laid_out(input: &Input, run: usize, device: &Device) -> Verdict<Tensor> {
+    let array = input.array(run);
+    let storage = input.store(&array);
+    let tensor = to_tensor(&storage.memory, device).as_strided(&array.shape, &storage.strides, storage.offset)?;
+    Ok(if input.role == Role::Constant { tensor.constant() } else { tensor })
+}
+
+/// The program's graph, and its inputs and outputs.
+fn trace(program: &Program, setup: Setup, device: &Device) -> Verdict<(Graph, (Vec<Value>, Vec<Value>))> {
+    let (g, mut values) = (Graph::new(device).name("random"), Vec::new());
+    for statement in &program.statements {
+        values.push(match statement {
+            Statement::Input(input) if input.role == Role::Scalar && input.ty.is_float() => g.scalar(Runtime(0_f32)),
+            Statement::Input(input) if input.role == Role::Scalar => g.scalar(Runtime(0_i64)),
+            Statement::Input(input) => {
+                let axes = input.dynamic_axes().into_iter().map(|axis| axis as isize);
+                let mut tensor = laid_out(input, 0, device)?;
+                if axes.len() == 0 { g.input(&mut tensor) } else { g.input(Dyn::new(&mut tensor, axes)) }
+            }
+            Statement::Call(call, part) => *translate(call, &g, &values)
+                .as_deref()
+                .and_then(|all| all.get(*part))
+                .ok_or(format!("cannot trace {call}"))?,
+            &Statement::Update { region, value } => {
+                g.update(values[region], values[value]);
+                values[region]
+            }
+        });
+    }
+    let output = |(place, &value): (usize, &usize)| {
+        let value = values[value].named(&format!("v{value}_{place}"));
+        let strides =
+            value.shape().into_iter().scan(Dim::from(1), |span, size| Some(std::mem::replace(span, *span * size)));
+        if setup.column_major_outputs { value.with_strides(strides.collect::<Vec<_>>()) } else { value }
+    };
+    let inputs = program.inputs().map(|(value, _)| values[value]).collect();
+    let outputs = program.outputs.iter().enumerate().map(output).collect();
+    Ok((g, (inputs, outputs)))
+}
+
+/// A tensor of bytes that no right result leaves there, and that spoil any result that reads them.
+fn spoiled(shape: &[usize], dtype: DType, device: &Device) -> Verdict<Tensor> {
+    let byte = if dtype == DType::Bool { 1 } else { 0xff };
+    Ok(Tensor::from_bytes(&vec![byte; shape.iter().product::<usize>() * dtype.bits() / 8], shape, dtype, device)?)
+}
+
+/// Runs one plan on each run's inputs. Gives the plan if every output and every input is then as expected.
+fn execute(program: &Program, expected: &Expected, setup: Setup, device: &Device) -> Verdict<Plan> {
+    let (g, ports) = trace(program, setup, device)?;
+    let (plan, (input_ids, output_ids)) = g.build(ports, &Options::new().heur([setup.mode]).fusion(setup.fusion))?;
+    let plan = setup.steer(plan)?;
+    // The next candidate takes over from one whose source does not compile, which would hide the fault.
+    let mut refusals = plan.steps().iter().flat_map(|step| step.candidates()).filter_map(Candidate::refusal);
+    if let Some(log) = refusals.find(|reason| reason.contains("error")) {
+        return Err(log.into());
+    }
+
+    let mut tensors: Vec<Tensor> = Vec::new();
+    for (run, values) in expected.iter().enumerate() {
+        let mut earlier = std::mem::take(&mut tensors).into_iter();
+        for (_, input) in program.inputs() {
+            tensors.push(
+                earlier.next().filter(|_| input.is_unchanged(run)).map_or_else(|| laid_out(input, run, device), Ok)?,
+            );
+        }
+        let outputs = bind_and_run(&plan, program, values, &input_ids, &mut tensors, &output_ids)?;
+        let blame = |value: usize, wrong: Option<String>| {
+            wrong.map_or(Ok(()), |wrong| Err(format!("v{value} in run {run}: {wrong}\n{plan}")))
+        };
+        for (&value, output) in program.outputs.iter().zip(&outputs) {
+            blame(value, values[value].mismatch(&to_array(output)))?;
+        }
+        for ((value, input), tensor) in program.inputs().zip(&tensors) {
+            let memory = input.store(&values[value]).memory;
+            blame(value, memory.mismatch(&to_array(&tensor.as_strided(&memory.shape, [1], 0)?)))?;
+        }
+    }
+    Ok(plan)
+}
+
+fn bind_and_run(
+    plan: &Plan,
+    program: &Program,
+    values: &[Rc<Array>],
+    input_ids: &[Uid],
+    inputs: &mut [Tensor],
+    output_ids: &[Uid],
+) -> Verdict<Vec<Tensor>> {
+    let (mut outputs, mut workspace) = (Vec::new(), None);
+    let mut binding = plan.bind();
+    for (((value, input), &uid), tensor) in program.inputs().zip(input_ids).zip(inputs) {
+        binding = match input.role {
+            Role::Scalar => match values[value].data[0] {
+                Number::Int(int) => binding.scalar(uid, int),
+                float => binding.scalar(uid, float.value()),
+            },
+            Role::State => binding.input(uid, tensor),
+            _ => binding.input(uid, &*tensor),
+        };
+    }
+    for &uid in output_ids {
+        let mut output = binding.empty(uid)?;
+        output.copy_from(&spoiled(output.shape(), output.dtype(), plan.device())?)?;
+        outputs.push(output);
+    }
+    let workspace = workspace.insert(spoiled(&[binding.workspace_size()?], DType::U8, plan.device())?);
+    let binding =
+        output_ids.iter().zip(&mut outputs).fold(binding, |binding, (&uid, output)| binding.output(uid, output));
+    binding.workspace(workspace).execute()?;
+    Ok(outputs)
+}
+
+/// As [`execute`], with a panic as one more kind of fault.
+fn attempt(program: &Program, expected: &Expected, setup: Setup, device: &Device) -> Verdict<Plan> {
+    catch_unwind(AssertUnwindSafe(|| execute(program, expected, setup, device))).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(format!("a panic: {}", message.unwrap_or_default()).into())
+    })
+}
+
+/// Shrinks a failing program, saves its graph, and describes it.
+fn report(name: &str, program: Program, setup: Setup, device: &Device) -> String {
+    let fault =
+        |program: &Program| attempt(program, &expected(program), setup, device).err().map(|fault| fault.to_string());
+    // A wrong result must stay one, and not turn into the refusal of a program that shrinking broke.
+    let kind = |fault: Option<String>| fault.map(|fault| (fault.contains(" in run "), fault.contains("panic")));
+    let original = kind(fault(&program));
+    let program = program.shrink(|program| kind(fault(program)) == original);
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("random-{name}-{device}.json"));
+    let saved = trace(&program, setup, device).and_then(|(g, ports)| Ok(g.save(ports, &path)?));
+    let file = saved.map_or("no graph file".into(), |()| path.display().to_string());
+    format!("seed {name} on {device}, {setup:?} ({file})\n{program}{}\n", fault(&program).unwrap_or_default())
+}
+
+#[test]
+fn random_graphs_agree_with_the_evaluator() {
+    let (first, count) = (setting("GPU_JIT_TEST_SEED", 0), setting("GPU_JIT_TEST_GRAPHS", 8 * BATCH));
+    let (mut faults, mut engines) = (0, BTreeMap::<String, usize>::new());
+    for batch in first / BATCH..(first + count).div_ceil(BATCH) {
+        let seeds = first.max(batch * BATCH)..(first + count).min((batch + 1) * BATCH);
+        let programs: Vec<_> = seeds.clone().map(|seed| (seed.to_string(), Program::random(seed))).collect();
+        let mut joint = Program::default();
+        programs.iter().for_each(|(_, program)| joint.append(program));
+        let (setup, values) = (Setup::of(batch), expected(&joint));
+        for device in devices() {
+            // Generated code that crashes takes the process with it, so the last line names the seeds.
+            println!("seeds {seeds:?} on {device}");
+            if let Ok(plan) = attempt(&joint, &values, setup, &device) {
+                for chosen in plan.steps().iter().map(|step| step.chosen()) {
+                    *engines.entry(format!("{device} {} {}", chosen.mode(), chosen.engine())).or_default() += 1;
+                }
+                continue;
+            }
+            let fails = |(_, program): &(_, Program)| attempt(program, &expected(program), setup, &device).is_err();
+            let (name, program) =
+                programs.iter().find(|each| fails(each)).cloned().unwrap_or((format!("{seeds:?}"), joint.clone()));
+            println!("FAULT: {}", report(&name, program, setup, &device));
+            faults += 1;
+            assert!(faults < MAX_FAULTS, "stopped after {faults} faults");
+        }
+    }
+    println!("steps by engine: {engines:#?}");
+    assert_eq!(faults, 0, "the faults are printed above");
+}

@@ -1,0 +1,189 @@
+//! PyTorch's own results for a file of calls, on every back end and in the evaluator.
+//!
+//! `GPU_JIT_OP_CASES` names a JSON array of `{op, args, kwargs, result}`, in which a tensor is `{dtype, shape, data}`.
+
+use std::rc::Rc;
+
+use gpu_jit::prelude::*;
+use gpu_jit_reference::{Arg, Array, Call, Number, Type, evaluate};
+use gpu_jit_tests::{Tolerance, devices, dtype, skip, to_array, to_tensor, translate};
+use serde_json::Value as Json;
+
+/// The cases that share one plan, and so one run of the C compiler.
+const BATCH: usize = 64;
+
+#[derive(Clone)]
+struct Case {
+    /// Its place in the file.
+    number: usize,
+    call: Call,
+    inputs: Vec<Rc<Array>>,
+    results: Vec<Array>,
+}
+
+fn array(json: &Json) -> Option<Array> {
+    let ty = Type::ALL.into_iter().find(|&ty| json["dtype"] == dtype(ty).to_string())?;
+    let shape = json["shape"].as_array()?.iter().map(|size| Some(size.as_u64()? as usize)).collect::<Option<_>>()?;
+    let number = |json: &Json| match ty.is_float() {
+        true => Some(Number::exact(ty.round(json.as_f64().or_else(|| json.as_str()?.parse().ok())?))),
+        false => json.as_i64().or(json.as_bool().map(i64::from)).map(Number::Int),
+    };
+    Some(Array { ty, shape, data: json["data"].as_array()?.iter().map(number).collect::<Option<_>>()? })
+}
+
+fn argument(json: &Json, inputs: &mut Vec<Rc<Array>>) -> Option<Arg> {
+    Some(match json {
+        Json::Null => Arg::None,
+        Json::Bool(flag) => Arg::Bool(*flag),
+        Json::Number(number) => number.as_i64().map_or(Arg::Float(number.as_f64()?), Arg::Int),
+        Json::String(text) => text.parse().map_or(Arg::Text(text.clone()), Arg::Float),
+        Json::Array(items) => Arg::List(items.iter().map(|item| argument(item, inputs)).collect::<Option<_>>()?),
+        Json::Object(_) => {
+            inputs.push(Rc::new(array(json)?));
+            Arg::Value(inputs.len() - 1)
+        }
+    })
+}
+
+fn case(number: usize, json: &Json) -> Option<Case> {
+    let mut inputs = Vec::new();
+    let args = json["args"].as_array()?.iter().map(|arg| argument(arg, &mut inputs)).collect::<Option<_>>()?;
+    let mut call = Call { op: json["op"].as_str()?.into(), args };
+    for (name, arg) in json["kwargs"].as_object().into_iter().flatten() {
+        call.set(name, argument(arg, &mut inputs)?)?;
+    }
+    // PyTorch reads this start on the host, so it is a number and not data.
+    if let ("narrow", &Arg::Value(start)) = (call.op.as_str(), call.arg(2)) {
+        call.args[2] = Arg::Int(inputs[start].data[0].value() as i64);
+    }
+    let results = json["result"].as_array().map_or(std::slice::from_ref(&json["result"]), Vec::as_slice);
+    Some(Case { number, call, inputs, results: results.iter().map(array).collect::<Option<_>>()? })
+}
+
+fn cases() -> Option<Vec<Case>> {
+    let Some(path) = std::env::var_os("GPU_JIT_OP_CASES") else {
+        skip("PyTorch's cases, as GPU_JIT_OP_CASES is not set");
+        return None;
+    };
+    let all: Vec<Json> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let read =
+        |(number, json)| case(number, json).unwrap_or_else(|| panic!("cannot read case {number}: {}", json["op"]));
+    Some(all.iter().enumerate().map(read).collect())
+}
+
+impl Case {
+    /// With PyTorch's tolerance about its results. That grows with the square root of the length of a sum.
+    fn tolerant(mut self) -> Self {
+        const SUMS: [&str; 9] = ["sum", "prod", "mean", "var", "std", "matmul", "linear", "einsum", "conv"];
+        let sums = SUMS.iter().any(|name| self.call.op.contains(name));
+        let length = self.inputs.iter().map(|input| input.data.len()).filter(|_| sums).min().unwrap_or(1);
+        for result in &mut self.results {
+            let Tolerance { relative, absolute } = Tolerance::of(dtype(result.ty)).over(length.min(64));
+            for number in &mut result.data {
+                if let Number::Float(value, error) = number {
+                    *error = if value.is_finite() { absolute + relative * value.abs() } else { 0.0 };
+                }
+            }
+        }
+        self
+    }
+
+    /// The same call on another float type, with the evaluator's results. `None` if it has no floats.
+    fn retyped(&self, ty: Type) -> Option<Self> {
+        self.inputs.iter().find(|input| input.ty.is_float())?;
+        let cast = |input: &Rc<Array>| if input.ty.is_float() { Rc::new(input.cast(ty)) } else { input.clone() };
+        let inputs: Vec<_> = self.inputs.iter().map(cast).collect();
+        let results = evaluate(&self.call, &inputs).unwrap_or_else(|| panic!("cannot evaluate {}", self.call));
+        Some(Self { inputs, results, ..self.clone() })
+    }
+
+    fn fault(&self, got: Result<Vec<Array>, String>) -> Option<String> {
+        let fault = match got {
+            Ok(got) if got.len() != self.results.len() => format!("it gave {} results", got.len()),
+            Ok(got) => self.results.iter().zip(&got).find_map(|(expected, got)| expected.mismatch(got))?,
+            Err(error) => error,
+        };
+        let inputs: Vec<_> = self.inputs.iter().map(|input| (input.ty, &input.shape)).collect();
+        Some(format!("case {}, {} on {inputs:?}: {fault}", self.number, self.call))
+    }
+}
+
+/// Each case's results, from one plan.
+fn run(cases: &[Case], device: &Device) -> Result<Vec<Vec<Array>>, Box<dyn std::error::Error>> {
+    let (g, mut tensors, mut inputs, mut outputs) = (Graph::new(device), Vec::new(), Vec::new(), Vec::new());
+    for case in cases {
+        let first = tensors.len();
+        tensors.extend(case.inputs.iter().map(|array| to_tensor(array, device)));
+        inputs.extend(tensors[first..].iter().map(|tensor| g.input(tensor)));
+        let results = translate(&case.call, &g, &inputs[first..]).ok_or("no public call does this")?;
+        // A result that is its own input is then an output too.
+        outputs.push(results.into_iter().map(Value::copy).collect::<Vec<_>>());
+    }
+    let (plan, (input_ids, output_ids)) = g.build((inputs, outputs), &Options::new())?;
+    let binding =
+        input_ids.into_iter().zip(&tensors).fold(plan.bind(), |binding, (uid, tensor)| binding.input(uid, tensor));
+    let results = binding.run()?;
+    let mut results = results.iter().map(to_array);
+    Ok(output_ids.iter().map(|ids| results.by_ref().take(ids.len()).collect()).collect())
+}
+
+fn faults(cases: &[Case], device: &Device) -> Vec<String> {
+    match (run(cases, device), cases) {
+        (Ok(results), _) => cases.iter().zip(results).filter_map(|(case, got)| case.fault(Ok(got))).collect(),
+        (Err(error), [case]) => Vec::from_iter(case.fault(Err(error.to_string()))),
+        _ => cases.chunks(cases.len() / 2).flat_map(|half| faults(half, device)).collect(),
+    }
+}
+
+/// Prints the count past the harness's capture, and the faults within it. Gives whether all passed.
+fn tally(what: &str, total: usize, faults: &[String]) -> bool {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "torch_ops {what}: {} passed of {total}", total - faults.len()).unwrap();
+    faults.iter().for_each(|fault| println!("{what}: {fault}"));
+    faults.is_empty()
+}
+
+fn passes_everywhere(what: &str, cases: &[Case]) -> bool {
+    devices().iter().fold(true, |passed, device| {
+        let faults: Vec<_> = cases.chunks(BATCH).flat_map(|batch| faults(batch, device)).collect();
+        tally(&format!("{what} on {device}"), cases.len(), &faults) && passed
+    })
+}
+
+#[test]
+fn torch_ops() {
+    let Some(cases) = cases() else { return };
+    assert!(passes_everywhere("as recorded", &cases.into_iter().map(Case::tolerant).collect::<Vec<_>>()));
+}
+
+#[test]
+fn torch_ops_in_other_float_types() {
+    let Some(cases) = cases() else { return };
+    let retyped = |ty| cases.iter().filter_map(|case| case.retyped(ty)).collect::<Vec<_>>();
+    assert_eq!(
+        [Type::F16, Type::BF16, Type::F64].map(|ty| passes_everywhere(&format!("in {ty:?}"), &retyped(ty))),
+        [true; 3]
+    );
+}
+
+/// The evaluator is held to PyTorch too: its values are near PyTorch's, and PyTorch's are within its bounds.
+#[test]
+fn torch_ops_in_the_evaluator() {
+    let Some(cases) = cases() else { return };
+    let check = |case: &Case| {
+        let Some(results) = evaluate(&case.call, &case.inputs) else { return case.fault(Err("it is refused".into())) };
+        let mut near = results.clone();
+        for (near, recorded) in near.iter_mut().zip(&case.results) {
+            near.data
+                .iter_mut()
+                .zip(&recorded.data)
+                .filter(|(ours, _)| **ours == Number::Unknown)
+                .for_each(|(ours, theirs)| *ours = *theirs);
+        }
+        case.clone()
+            .tolerant()
+            .fault(Ok(near))
+            .or_else(|| Case { results, ..case.clone() }.fault(Ok(case.results.clone())))
+    };
+    assert!(tally("in the evaluator", cases.len(), &cases.iter().filter_map(check).collect::<Vec<_>>()));
+}
