@@ -1,9 +1,12 @@
 //! What the environment sets for every plan, and how the crate warns.
 
 use std::fmt;
+use std::hash::{BuildHasher, Hash};
 use std::io::Write;
+use std::sync::{Mutex, PoisonError};
 
 use once_cell::sync::Lazy;
+use rustc_hash::FxBuildHasher;
 
 /// The settings that change code. The environment is read once, so they are equal in every key of a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,5 +34,16 @@ pub(crate) fn warn(message: impl fmt::Display) {
         let _ = std::io::stderr().write_all(format!("gpu-jit: warning: {message}\n").as_bytes());
     } else {
         tracing::warn!(target: "gpu_jit", "{message}");
+    }
+}
+
+/// Warns, unless this process has warned of the subject before, or of a hundred others.
+pub(crate) fn warn_once(subject: impl Hash, message: impl fmt::Display) {
+    static WARNED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+    let (subject, mut warned) = (FxBuildHasher.hash_one(subject), WARNED.lock().unwrap_or_else(PoisonError::into_inner));
+    if warned.len() < 100 && !warned.contains(&subject) {
+        warned.push(subject);
+        drop(warned);
+        warn(message);
     }
 }

@@ -147,6 +147,17 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Waits for `stream`. A fault in its work is an error that names the plans that ran.
     fn synchronize(&self, stream: RawStream) -> Result<()>;
 
+    /// Whether the caller is capturing this stream of theirs into a CUDA graph.
+    fn is_capturing(&self, _stream: RawStream) -> bool {
+        false
+    }
+
+    /// Keeps `owned` alive for as long as the graph that `stream` is being captured into.
+    fn keep_for_capture(&self, _stream: RawStream, owned: Box<dyn Send>) -> Result<()> {
+        std::mem::forget(owned);
+        Ok(())
+    }
+
     /// Milliseconds that the device spends on what `work` enqueues on the device's stream.
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<f64>;
 }

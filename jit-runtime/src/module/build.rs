@@ -27,6 +27,13 @@ pub(crate) struct Build {
     pub artifacts: Vec<Artifact>,
 }
 
+impl Build {
+    /// The calls of each execution.
+    pub fn kernel_count(&self) -> usize {
+        self.calls.len() - self.setup
+    }
+}
+
 /// One step of a plan: a fused kernel or a library's routine, and the engines that could run it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
@@ -83,7 +90,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Its family: `generated`, `cublaslt`, `cudnn`, `matrixmultiply` or `interpreter`.
+    /// Its family, such as `generated`, `cublaslt`, `cudnn`, `matrixmultiply` or `interpreter`.
     pub fn engine(&self) -> &str {
         &self.engine
     }

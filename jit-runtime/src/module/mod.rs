@@ -2,9 +2,18 @@
 
 mod build;
 mod call;
+mod color;
 mod digest;
+mod disk;
+mod folder;
+mod manifest;
 
 pub(crate) use build::Build;
 pub use build::{Candidate, Step};
 pub(crate) use call::*;
+pub(crate) use color::colored;
 pub(crate) use digest::*;
+pub use disk::{DiskCache, DiskEntry};
+pub(crate) use folder::{Folder, save};
+pub(crate) use manifest::Formal;
+pub use manifest::Prototype;

@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::offers::{self, Instance, Kind};
 use super::tune;
+use crate::ambient::warn_once;
 use crate::backend::{Backend, Compiler, Loaded, Recipe};
 use crate::compile::{self, Buffer, Home, Program};
 use crate::error::{ErrorKind, Result, err};
@@ -129,7 +130,10 @@ impl Order<'_> {
             let recipe = kinds[instance.kind].recipes[chosen].as_ref().expect("it has no refusal");
             let locals = (buffers.len() as u32..).map(BufferId).take(recipe.locals.len());
             let ids: Vec<_> = instance.buffers.iter().copied().chain(locals).collect();
-            buffers.extend_from_slice(&recipe.locals);
+            // The scratch memory of a step that runs once is needed only then.
+            let folded = kinds[instance.kind].is_folded();
+            let home = |local: &Buffer| if folded { Home::Derived } else { local.home };
+            buffers.extend(recipe.locals.iter().map(|local| Buffer { home: home(local), ..local.clone() }));
             let first = main.len();
             for mut call in recipe.calls.iter().cloned() {
                 call.args.iter_mut().for_each(|arg| arg.buffer = ids[arg.buffer.index()]);
@@ -166,16 +170,13 @@ pub(super) fn distinct<'a>(recipes: impl IntoIterator<Item = &'a Recipe>) -> Vec
         .collect()
 }
 
-/// What to tell a user whose plan runs on a `FALLBACK` engine that they did not ask for.
-pub(super) fn fallback_warning(name: &str, build: &Build) -> Option<String> {
+/// Tells a user whose plan runs on a `FALLBACK` engine that they did not ask for.
+pub(super) fn warn_of_fallback(name: &str, build: &Build) {
     let fell = |step: &&Step| step.chosen().mode == Heur::FALLBACK && !build.options.heur.contains(&Heur::FALLBACK);
     let mut fallen = build.steps.iter().filter(fell);
-    let step = fallen.next()?;
+    let Some(step) = fallen.next() else { return };
+    let (count, first, engine) = (fallen.count() + 1, &step.name, step.chosen().engine());
     let reason = step.candidates.iter().find_map(Candidate::refusal).unwrap_or("no other mode offers an engine");
-    Some(format!(
-        "plan `{name}` runs {} of its steps on FALLBACK engines, which are slow; the first is `{}`, on {}: {reason}",
-        fallen.count() + 1,
-        step.name,
-        step.chosen().engine
-    ))
+    let fallen = format!("{count} of its steps on FALLBACK engines, which are slow");
+    warn_once(reason, format_args!("plan `{name}` runs {fallen}; the first is `{first}`, on {engine}: {reason}"));
 }

@@ -148,7 +148,7 @@ impl Plan {
         let source =
             |(&at, stamp)| (at, Lineage { digest: Digester::default().add(stamp).digest(), sources: vec![at] });
         let mut lineages: FxHashMap<_, _> = derivation.sources.iter().zip(stamps).map(source).collect();
-        for (call, digest) in self.0.build.calls.iter().zip(&derivation.calls) {
+        for (call, digest) in self.0.module.build.calls.iter().zip(&derivation.calls) {
             let (mut digester, mut sources) = (Digester::default(), Vec::new());
             digester.add(digest);
             for arg in &call.args {
@@ -173,7 +173,7 @@ impl Plan {
         wanted: &[usize],
         stream: RawStream,
     ) -> Result<FxHashMap<usize, Arc<dyn Memory>>> {
-        let (build, backend) = (&self.0.build, self.device().backend());
+        let (build, backend) = (&self.0.module.build, self.device().backend());
         let derived = |call: usize| {
             build.calls[call].args.iter().filter(|arg| build.buffers[arg.buffer.index()].home == Home::Derived)
         };

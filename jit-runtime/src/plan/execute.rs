@@ -1,6 +1,7 @@
 //! The one path by which a plan executes, and the short way to it that `run` takes.
 
 use std::borrow::Borrow;
+use std::sync::Weak;
 
 use smallvec::SmallVec;
 
@@ -83,7 +84,7 @@ impl Plan {
         at: usize,
         look: impl FnOnce(&TensorRef<'_>) -> T,
     ) -> T {
-        match &self.0.captured[at] {
+        match &self.0.module.captured[at] {
             Some(constant) => look(&constant.lend()),
             None => look(input(at).borrow()),
         }
@@ -100,7 +101,7 @@ impl Plan {
             self.check_reads(input)?;
         }
         let mut foreign = false;
-        for at in 0..self.0.captured.len() {
+        for at in 0..self.0.module.captured.len() {
             self.with_input(input, at, |tensor| {
                 foreign |= tensor.storage.is_none();
                 self.admit(session, at, tensor)
@@ -143,7 +144,7 @@ impl Plan {
     ) -> Result<()> {
         let on_gpu = self.device().is_cuda();
         if on_gpu {
-            for at in 0..self.0.captured.len() {
+            for at in 0..self.0.module.captured.len() {
                 self.with_input(input, at, |tensor| tensor.used_on(stream))?;
             }
         }
@@ -152,7 +153,7 @@ impl Plan {
             session
                 .derived
                 .iter()
-                .filter_map(|memory| memory.upgrade())
+                .filter_map(Weak::upgrade)
                 .try_for_each(|memory| memory.used_on(stream))?;
         }
         let reserve = || Scratch::reserve(scratch, self.device(), stream, session.workspace_bytes);
@@ -169,11 +170,18 @@ impl Plan {
     pub(super) unsafe fn launch_all(
         &self,
         session: &Session,
-        _scratch: &mut Option<Scratch>,
+        scratch: &mut Option<Scratch>,
         stream: RawStream,
     ) -> Result<()> {
-        let calls = self.0.build.setup..self.0.build.calls.len();
+        let calls = self.0.module.build.setup..self.0.module.build.calls.len();
         // SAFETY: the caller's promise covers the symbols, and the sizes and overlaps of all buffers.
-        unsafe { self.0.loaded.launch(calls, session.frame(stream)) }.map_err(|error| self.blame(error))
+        let launched = unsafe { self.0.loaded.launch(calls, session.frame(stream)) };
+        let backend = self.device().backend();
+        if self.device().is_cuda() && stream != backend.stream() && backend.is_capturing(stream) {
+            // The caller's graph may replay at any time, so it owns the code and all memory that is not the caller's.
+            let derived: Vec<_> = session.derived.iter().filter_map(Weak::upgrade).collect();
+            backend.keep_for_capture(stream, Box::new((self.clone(), derived, scratch.take())))?;
+        }
+        launched.map_err(|error| self.blame(error))
     }
 }

@@ -1,13 +1,24 @@
-//! A plan's printed form.
+//! The printed form of plans and modules.
 
 use std::fmt;
 
-use super::{Parameter, Plan};
-use crate::module::Step;
+use super::{Module, Parameter, Plan};
 
-/// A line a step, and one for each candidate that was refused; with `{:#}`, for every candidate.
-pub(super) fn write_steps(f: &mut fmt::Formatter<'_>, steps: &[Step]) -> fmt::Result {
-    for (place, step) in steps.iter().enumerate() {
+/// The parameters, a line a step, and one for each candidate that was refused; with `{:#}`, for every candidate.
+pub(super) fn write_body(f: &mut fmt::Formatter<'_>, module: &Module) -> fmt::Result {
+    let kernels = module.build.kernel_count();
+    write!(f, "{kernels} kernel{}", if kernels == 1 { "" } else { "s" })?;
+    for (kind, parameters) in [("inputs", module.inputs()), ("scalars", module.scalars()), ("outputs", module.outputs())] {
+        let shown = if f.alternate() { parameters.len() } else { parameters.len().min(8) };
+        if shown > 0 {
+            let list: Vec<_> = parameters[..shown].iter().map(Parameter::to_string).collect();
+            write!(f, "\n  {kind}: {}", list.join(", "))?;
+        }
+        if shown < parameters.len() {
+            write!(f, ", and {} more", parameters.len() - shown)?;
+        }
+    }
+    for (place, step) in module.steps().iter().enumerate() {
         let folded = if step.kernel_count() == 0 { ", once" } else { "" };
         write!(f, "\n  step {place}: {}{folded}: {}", step.name, step.chosen())?;
         for (at, candidate) in step.candidates.iter().enumerate() {
@@ -21,25 +32,12 @@ pub(super) fn write_steps(f: &mut fmt::Formatter<'_>, steps: &[Step]) -> fmt::Re
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kernels = self.kernel_count();
-        let plural = if kernels == 1 { "" } else { "s" };
-        write!(f, "plan `{}` on {}: {kernels} kernel{plural}, ", self.name(), self.device().describe())?;
+        write!(f, "plan `{}` on {}: ", self.name(), self.device().describe())?;
         match self.workspace_size() {
-            Ok(bytes) => write!(f, "a workspace of {bytes} bytes")?,
-            Err(_) => f.write_str("a dynamic workspace")?,
+            Ok(bytes) => write!(f, "a workspace of {bytes} bytes, ")?,
+            Err(_) => f.write_str("a dynamic workspace, ")?,
         }
-        for (kind, parameters) in [("inputs", self.inputs()), ("scalars", self.scalars()), ("outputs", self.outputs())]
-        {
-            let shown = if f.alternate() { parameters.len() } else { parameters.len().min(8) };
-            if shown > 0 {
-                let list: Vec<_> = parameters[..shown].iter().map(Parameter::to_string).collect();
-                write!(f, "\n  {kind}: {}", list.join(", "))?;
-            }
-            if shown < parameters.len() {
-                write!(f, ", and {} more", parameters.len() - shown)?;
-            }
-        }
-        write_steps(f, self.steps())
+        write_body(f, self.module())
     }
 }
 

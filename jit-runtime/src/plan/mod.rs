@@ -7,7 +7,11 @@ mod choose;
 mod derive;
 mod execute;
 mod explain;
+mod function;
+mod module;
+mod obtain;
 mod offers;
+mod profile;
 mod scratch;
 mod tune;
 mod uid;
@@ -18,19 +22,24 @@ use std::sync::{Arc, Mutex};
 pub use argument::Argument;
 pub use bind::{Binding, Bound};
 pub(crate) use execute::Outputs;
+pub use function::Function;
+pub use module::Module;
+pub use profile::{Profile, StepTime, Timing};
 pub use uid::{Parameter, Uid};
 
 use self::check::Checks;
 use self::choose::{Order, Steer};
 use self::derive::Derivation;
+use self::obtain::Obtained;
 use self::scratch::Session;
-use crate::ambient::{ambient, warn};
+use crate::ambient::ambient;
 use crate::backend::Loaded;
 use crate::compile::Workspace;
 use crate::device::Device;
 use crate::error::{Error, Result, err};
 use crate::graph::{Ir, Signature};
-use crate::module::{Build, Candidate, Step};
+use crate::layout::DeviceId;
+use crate::module::{Candidate, Step};
 use crate::options::Options;
 use crate::sync::lock;
 use crate::tensor::Tensor;
@@ -54,12 +63,9 @@ impl Deref for Handle {
 }
 
 struct Inner {
-    ir: Arc<Ir>,
-    build: Arc<Build>,
+    module: Module,
     device: Device,
     loaded: Box<dyn Loaded>,
-    /// For each input, the tensor that `g.constant` captured.
-    captured: Vec<Option<Tensor>>,
     steering: Vec<Steer>,
     workspace: Workspace,
     checks: Checks,
@@ -77,51 +83,33 @@ impl Plan {
             captured[input as usize] = Some(tensor);
         }
         let options = options.clone().fusion(options.fusion && ambient().fusion);
-        Self::steered(Arc::new(ir), captured, device, &options, Vec::new())
+        Self::steered(Arc::new(ir), captured.into(), device, &options, Vec::new())
     }
 
     fn steered(
         ir: Arc<Ir>,
-        captured: Vec<Option<Tensor>>,
+        captured: Arc<[Option<Tensor>]>,
         device: &Device,
         options: &Options,
         steering: Vec<Steer>,
     ) -> Result<Self> {
         let (backend, compiler) = (device.backend(), device.backend().compiler());
         let order = Order { ir: &ir, options, steering: &steering, compiler: &*compiler, backend: Some(backend) };
-        let built = order.build()?;
-        let (build, loaded) = (built.build, built.loaded.expect("the order has a device"));
-        if let Some(warning) = choose::fallback_warning(&ir.name, &build).filter(|_| steering.is_empty()) {
-            static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
-            let mut warned = lock(&WARNED);
-            if warned.len() < 100 && !warned.contains(&ir.name) {
-                warned.push(ir.name.clone());
-                drop(warned);
-                warn(warning);
-            }
-        }
-        Self::assemble(ir, Arc::new(build), device, loaded, captured, steering)
+        let Obtained { build, loaded, path } = order.obtain(backend, device.id() != DeviceId::Interpreter)?;
+        Self::new(Module { ir, build: Arc::new(build), captured, path }, device, loaded, steering)
     }
 
-    fn assemble(
-        ir: Arc<Ir>,
-        build: Arc<Build>,
-        device: &Device,
-        loaded: Box<dyn Loaded>,
-        captured: Vec<Option<Tensor>>,
-        steering: Vec<Steer>,
-    ) -> Result<Self> {
+    fn new(module: Module, device: &Device, loaded: Box<dyn Loaded>, steering: Vec<Steer>) -> Result<Self> {
+        let build = &module.build;
         let touched = build.calls[build.setup..].iter().map(|call| call.args.iter().map(|arg| arg.buffer).collect());
         Ok(Self(Arc::new(Handle(Arc::new(Inner {
             workspace: Workspace::plan(&build.buffers, &touched.collect::<Vec<_>>()),
-            checks: Checks::new(&ir.signature, device)?,
-            derivation: Derivation::new(&build),
+            checks: Checks::new(&module.ir.signature, device)?,
+            derivation: Derivation::new(build),
             device: device.clone(),
             sessions: Mutex::default(),
-            ir,
-            build,
+            module,
             loaded,
-            captured,
             steering,
         })))))
     }
@@ -133,7 +121,7 @@ impl Plan {
 
     /// The name of its graph.
     pub fn name(&self) -> &str {
-        &self.0.ir.name
+        &self.0.module.ir.name
     }
 
     /// The device that it runs on.
@@ -148,12 +136,12 @@ impl Plan {
 
     /// Its steps, in order.
     pub fn steps(&self) -> &[Step] {
-        &self.0.build.steps
+        &self.0.module.build.steps
     }
 
     /// The kernels and library routines that each execution launches.
     pub fn kernel_count(&self) -> usize {
-        self.0.build.calls.len() - self.0.build.setup
+        self.0.module.build.kernel_count()
     }
 
     /// The bytes of scratch memory that an execution needs. Where that depends on dynamic sizes, ask
@@ -176,14 +164,14 @@ impl Plan {
     /// A plan like this one, chosen anew from the candidates that `keep` accepts: those within a
     /// workspace limit, say, or that are deterministic, or of one engine. Filters add up, and undo picks.
     pub fn filter(&self, keep: impl Fn(&Candidate) -> bool) -> Result<Self> {
-        self.steer(self.0.build.options.autotune, |_, step, steer| {
+        self.steer(self.0.module.build.options.autotune, |_, step, steer| {
             steer.picked = None;
             steer.excluded.extend(step.candidates.iter().filter(|each| !keep(each)).map(label));
         })
     }
 
     fn steer(&self, retime: bool, change: impl Fn(usize, &Step, &mut Steer)) -> Result<Self> {
-        let Inner { ir, captured, device, build, .. } = &**self.0;
+        let (Module { ir, captured, build, .. }, device) = (self.module(), self.device());
         let mut steering = self.0.steering.clone();
         steering.resize(build.steps.len(), Steer::default());
         for (place, (step, steer)) in build.steps.iter().zip(&mut steering).enumerate() {
@@ -194,12 +182,12 @@ impl Plan {
 
     /// The graph as it was traced.
     pub(crate) fn ir(&self) -> &Ir {
-        &self.0.ir
+        &self.0.module.ir
     }
 
     #[inline]
     pub(crate) fn signature(&self) -> &Signature {
-        &self.0.ir.signature
+        &self.0.module.ir.signature
     }
 
     /// The inputs that it writes.
@@ -209,8 +197,9 @@ impl Plan {
     }
 
     /// For each input, the tensor that the graph captured, if it did.
+    #[inline]
     pub(crate) fn captured(&self) -> &[Option<Tensor>] {
-        &self.0.captured
+        &self.0.module.captured
     }
 
     /// Names the plan in an error.

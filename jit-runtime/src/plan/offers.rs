@@ -5,8 +5,8 @@ use std::collections::hash_map::Entry;
 use rustc_hash::FxHashMap;
 
 use crate::backend::{Compiler, Recipe};
-use crate::compile::{Buffer, Home, Lines, Program, Step, Strided, Work};
-use crate::expr::Expr;
+use crate::compile::{Buffer, Home, Program, Step, Strided, Work};
+use crate::expr::{Atom, Expr};
 use crate::kernel::{BufferId, Code, Kernel};
 use crate::module::Candidate;
 use crate::options::{Heur, Options};
@@ -65,15 +65,7 @@ fn buffer_ids(work: &mut Work) -> Vec<&mut BufferId> {
     let (kernel, tensors): (Option<&mut Kernel>, Vec<&mut Strided>) = match work {
         Work::Fused(kernel) => (Some(kernel), Vec::new()),
         Work::Conv(kernel, conv) => (Some(kernel), vec![&mut conv.x, &mut conv.w]),
-        Work::Attention(a) => {
-            (None, [&mut a.q, &mut a.k, &mut a.v, &mut a.out].into_iter().chain(&mut a.mask).collect())
-        }
-        Work::Lines(lines) => match &mut **lines {
-            Lines::Cumsum { x, out } => (None, vec![x, out]),
-            Lines::Scatter { indices, source, out, .. } => (None, vec![indices, source, out]),
-            Lines::TopK { x, values, indices, .. } => (None, vec![x, values, indices]),
-        },
-        Work::Custom { operands, results, .. } => (None, operands.iter_mut().chain(results).collect()),
+        other => (None, other.tensors_mut()),
     };
     let mut ids = Vec::new();
     if let Some(Kernel { body, stores, .. }) = kernel {
@@ -114,6 +106,11 @@ impl Kind {
         Self { step, buffers, candidates, recipes }
     }
 
+    /// Whether it computes from constants alone, and so runs once.
+    pub fn is_folded(&self) -> bool {
+        self.step.work.writes().iter().all(|id| self.buffers[id.index()].home == Home::Derived)
+    }
+
     pub fn refuse(&mut self, candidate: usize, reason: String) {
         self.candidates[candidate].refusal = Some(reason);
         self.recipes[candidate] = None;
@@ -137,7 +134,7 @@ impl Kind {
         let points = Expr::product(&kernel.extents);
         let mut touched = vec![Expr::ZERO; self.buffers.len()];
         for access in kernel.accesses() {
-            let gathers = access.index.any(|atom| matches!(atom, crate::expr::Atom::Val(_)));
+            let gathers = access.index.any(|atom| matches!(atom, Atom::Val(_)));
             let used = kernel.extents.iter().enumerate().filter(|&(axis, _)| gathers || access.index.uses_axis(axis));
             touched[access.buffer.index()] =
                 Expr::product(used.map(|(_, extent)| extent)) + &touched[access.buffer.index()];

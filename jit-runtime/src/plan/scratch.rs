@@ -57,7 +57,7 @@ impl Plan {
         let idle = lock(&self.0.sessions).pop();
         idle.unwrap_or_else(|| {
             Box::new(Session {
-                addresses: vec![0; self.0.build.buffers.len()],
+                addresses: vec![0; self.0.module.build.buffers.len()],
                 symbols: vec![0; self.signature().symbols.len()],
                 layouts: vec![None; self.signature().inputs.len()],
                 outputs: self.0.checks.outputs.clone(),

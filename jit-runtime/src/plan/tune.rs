@@ -4,7 +4,7 @@ use super::choose::{Order, distinct, is_setup};
 use super::offers::Kind;
 use crate::ambient::warn;
 use crate::backend::{Backend, Frame, Memory, Recipe};
-use crate::compile::{Buffer, Home};
+use crate::compile::Buffer;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, err};
 use crate::expr::{Atom, Expr};
@@ -53,8 +53,7 @@ fn rivals(order: Order<'_>, kind: &Kind) -> Vec<usize> {
     let named = |mode: Heur| order.options.heur.contains(&mode);
     let viable = |&at: &usize| kind.recipes[at].is_some() && named(kind.candidates[at].mode);
     let rivals: Vec<_> = (0..kind.candidates.len()).filter(viable).collect();
-    let folded = kind.step.work.writes().iter().all(|id| kind.buffers[id.index()].home == Home::Derived);
-    if rivals.len() < 2 || folded { Vec::new() } else { rivals }
+    if rivals.len() < 2 || kind.is_folded() { Vec::new() } else { rivals }
 }
 
 /// Values of the symbols that meet the guards, as near as can be to those that heuristics assume.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Plan;
+use super::{Module, Plan};
 use crate::dtype::DType;
 use crate::error::{Result, err};
 use crate::expr::Expr;
@@ -93,16 +93,16 @@ impl fmt::Display for Parameter {
     }
 }
 
-impl Plan {
+impl Module {
     /// The inputs that a caller binds, in order. Constants that the graph captured are not among them.
     pub fn inputs(&self) -> Vec<Parameter> {
-        let free = self.signature().inputs.iter().enumerate().filter(|&(at, _)| self.captured()[at].is_none());
+        let free = self.ir.signature.inputs.iter().enumerate().filter(|&(at, _)| self.captured[at].is_none());
         free.map(|(at, input)| Parameter::tensor(Uid::input(at), &input.port, input.role == Role::State)).collect()
     }
 
     /// The outputs, in order.
     pub fn outputs(&self) -> Vec<Parameter> {
-        let outputs = self.signature().outputs.iter().enumerate();
+        let outputs = self.ir.signature.outputs.iter().enumerate();
         outputs.map(|(at, output)| Parameter::tensor(Uid::output(at), &output.port, false)).collect()
     }
 
@@ -112,7 +112,24 @@ impl Plan {
             let Symbol::Scalar { name, dtype } = symbol else { return None };
             Some(Parameter { uid: Uid::scalar(at), name: name.clone(), dtype: *dtype, shape: Vec::new(), state: false })
         };
-        self.signature().symbols.iter().enumerate().filter_map(scalar).collect()
+        self.ir.signature.symbols.iter().enumerate().filter_map(scalar).collect()
+    }
+}
+
+impl Plan {
+    /// The inputs that a caller binds, in order. Constants that the graph captured are not among them.
+    pub fn inputs(&self) -> Vec<Parameter> {
+        self.module().inputs()
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> Vec<Parameter> {
+        self.module().outputs()
+    }
+
+    /// The run-time scalars, in order.
+    pub fn scalars(&self) -> Vec<Parameter> {
+        self.module().scalars()
     }
 
     /// The one input, output or scalar of this name.

@@ -75,11 +75,7 @@ impl Safetensors {
     /// Reads the whole file into memory.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let read = |mut file: File| {
-            let mut bytes = MmapMut::map_anon(file.metadata()?.len() as usize)?;
-            file.read_exact(&mut bytes)?;
-            bytes.make_read_only()
-        };
+        let read = |file: File| copy_in(&file, file.metadata()?.len() as usize);
         Self::parse(path, File::open(path).and_then(read).map_err(io("read", path))?)
     }
 
@@ -130,20 +126,44 @@ impl Safetensors {
         path: impl AsRef<Path>,
         tensors: impl IntoIterator<Item = (N, &'a Tensor)>,
     ) -> Result<()> {
-        let (path, mut copies) = (path.as_ref(), BTreeMap::new());
-        for (name, tensor) in tensors {
-            if copies.insert(name.as_ref().to_owned(), (tensor, tensor.to_bytes()?)).is_some() {
-                return Err(err!(Argument, "two tensors are named `{}`", name.as_ref()));
-            }
-        }
-        let views = copies.iter().map(|(name, (tensor, bytes))| {
-            let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed").0;
-            Ok((name, TensorView::new(dtype, tensor.layout.shape.to_vec(), bytes)?))
-        });
-        let written =
-            views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize_to_file(views, None, path));
-        written.map_err(|error| err!(Io, "cannot write {}: {error}", path.display()))
+        let path = path.as_ref();
+        serialize(tensors, |views| safetensors::serialize_to_file(views, None, path))
+            .map_err(|error| error.context(format_args!("cannot write {}", path.display())))
     }
+
+    /// The file that `save` would write.
+    pub(crate) fn to_bytes<'a, N: AsRef<str>>(tensors: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Vec<u8>> {
+        serialize(tensors, |views| safetensors::serialize(views, None))
+    }
+
+    /// A file that has been read from `path`.
+    pub(crate) fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
+        Self::parse(path, copy_in(bytes, bytes.len()).map_err(io("read", path))?)
+    }
+}
+
+/// Memory that is aligned as a mapped file is.
+fn copy_in(mut from: impl Read, length: usize) -> std::io::Result<Mmap> {
+    let mut bytes = MmapMut::map_anon(length)?;
+    from.read_exact(&mut bytes)?;
+    bytes.make_read_only()
+}
+
+fn serialize<'a, N: AsRef<str>, T>(
+    tensors: impl IntoIterator<Item = (N, &'a Tensor)>,
+    write: impl FnOnce(Vec<(&String, TensorView<'_>)>) -> Result<T, SafeTensorError>,
+) -> Result<T> {
+    let mut copies = BTreeMap::new();
+    for (name, tensor) in tensors {
+        if copies.insert(name.as_ref().to_owned(), (tensor, tensor.to_bytes()?)).is_some() {
+            return Err(err!(Argument, "two tensors are named `{}`", name.as_ref()));
+        }
+    }
+    let views = copies.iter().map(|(name, (tensor, bytes))| {
+        let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed").0;
+        Ok((name, TensorView::new(dtype, tensor.layout.shape.to_vec(), bytes)?))
+    });
+    views.collect::<Result<_, _>>().and_then(write).map_err(|error| err!(Io, "{error}"))
 }
 
 impl fmt::Debug for Safetensors {

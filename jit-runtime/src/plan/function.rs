@@ -1,0 +1,136 @@
+//! Calls by position: of a whole plan, or of one of its functions.
+
+use super::argument::Given;
+use super::{Argument, Plan, Timing};
+use crate::backend::Frame;
+use crate::compile::{ALIGNMENT, Home};
+use crate::error::{Error, Result, err};
+use crate::graph::Symbol;
+use crate::module::{Formal, Prototype};
+use crate::tensor::{Tensor, TensorRef, watch};
+
+/// One generated function or library routine of a plan, to call by itself.
+#[derive(Clone, Debug)]
+pub struct Function {
+    plan: Plan,
+    call: usize,
+    prototype: Prototype,
+}
+
+impl Plan {
+    /// Executes on its [`inputs`](Self::inputs) and then its [`scalars`](Self::scalars), in order, and gives new outputs.
+    pub fn launch<'a>(&self, arguments: impl IntoIterator<Item: Into<Argument<'a>>>) -> Result<Vec<Tensor>> {
+        let arguments: Vec<Argument<'_>> = arguments.into_iter().map(Into::into).collect();
+        let (inputs, scalars, shown) = (self.inputs(), self.scalars(), format!("{arguments:?}"));
+        let launch = || {
+            check_count(inputs.len() + scalars.len(), arguments.len())?;
+            let (mut arguments, mut binding) = (arguments.into_iter(), self.bind());
+            for (input, argument) in inputs.iter().zip(&mut arguments) {
+                binding = binding.input(input.uid(), tensor(argument).map_err(|error| error.context(input))?);
+            }
+            scalars.iter().zip(arguments).fold(binding, |binding, (scalar, value)| binding.scalar(scalar.uid(), value)).run()
+        };
+        launch().map_err(|error| self.blame_call("launch", &shown, error))
+    }
+
+    /// One of the [`functions`](crate::Module::functions) of its module.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let found = self.module().build.functions(self.signature()).find(|(_, prototype)| prototype.name() == name);
+        let (call, prototype) = found.ok_or_else(|| err!(Argument, "{} has no function `{name}`", self.module().title()))?;
+        Ok(Function { plan: self.clone(), call, prototype })
+    }
+
+    fn blame_call(&self, function: impl std::fmt::Display, arguments: &str, error: Error) -> Error {
+        error.context(format_args!("`{function}` of {}, called with {arguments}", self.module().title()))
+    }
+}
+
+fn check_count(expected: usize, given: usize) -> Result<()> {
+    if expected == given { Ok(()) } else { Err(err!(Argument, "it takes {expected} arguments, not {given}")) }
+}
+
+fn tensor(argument: Argument<'_>) -> Result<TensorRef<'_>> {
+    match argument.0 {
+        Given::Tensor(tensor) => tensor,
+        Given::Number(number) => Err(err!(Argument, "expected a tensor, and got {number}")),
+    }
+}
+
+impl Function {
+    /// Its name and parameters.
+    pub fn prototype(&self) -> &Prototype {
+        &self.prototype
+    }
+
+    /// Calls it on the device's stream. Each tensor is contiguous, with at least the parameter's elements.
+    pub fn call<'a>(&self, arguments: impl IntoIterator<Item: Into<Argument<'a>>>) -> Result<()> {
+        self.with(arguments, |launch| launch())
+    }
+
+    /// The milliseconds of one call, for each repeat.
+    pub fn profile<'a>(&self, arguments: impl IntoIterator<Item: Into<Argument<'a>>>, timing: Timing) -> Result<Vec<f64>> {
+        self.with(arguments, |launch| timing.measure(self.plan.device().backend(), launch))
+    }
+
+    /// Checks the arguments, and gives `work` the means to make the call.
+    fn with<'a, T>(
+        &self,
+        arguments: impl IntoIterator<Item: Into<Argument<'a>>>,
+        work: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<T>,
+    ) -> Result<T> {
+        let mut arguments: Vec<Argument<'_>> = arguments.into_iter().map(Into::into).collect();
+        let (plan, shown) = (&self.plan, format!("{arguments:?}"));
+        let call = || {
+            check_count(self.prototype.parameters.len(), arguments.len())?;
+            let symbols = self.symbols(&arguments.split_off(arguments.len() - plan.signature().symbols.len()))?;
+            let numbered = |(at, argument)| tensor(argument).map_err(|error| error.context(format_args!("argument {at}")));
+            let tensors = arguments.into_iter().enumerate().map(numbered).collect::<Result<Vec<_>>>()?;
+            let (addresses, stream) = (self.addresses(&tensors, &symbols)?, plan.device().backend().stream());
+            tensors.iter().try_for_each(|tensor| tensor.used_on(stream))?;
+            let frame = Frame { addresses: &addresses, symbols: &symbols, stream };
+            // SAFETY: the symbols meet the guards, and the call's buffers are borrowed, large enough and apart.
+            work(&mut || unsafe { plan.0.loaded.launch(self.call..self.call + 1, frame) })
+        };
+        call().map_err(|error| plan.blame_call(&self.prototype, &shown, error))
+    }
+
+    fn symbols(&self, arguments: &[Argument<'_>]) -> Result<Vec<i64>> {
+        let scalars = &self.prototype.parameters[self.prototype.parameters.len() - arguments.len()..];
+        let value = |((formal, symbol), argument): ((&Formal, &Symbol), &Argument<'_>)| {
+            let Formal::Scalar { name, dtype } = formal else { unreachable!("the scalars come last") };
+            let value = argument.symbol(*dtype).map_err(|error| error.context(name))?;
+            let valid = value >= 0 || matches!(symbol, Symbol::Scalar { .. });
+            if valid { Ok(value) } else { Err(err!(Argument, "{name} is a size or a stride, and cannot be {value}")) }
+        };
+        let symbols = scalars.iter().zip(&self.plan.signature().symbols).zip(arguments).map(value).collect::<Result<Vec<_>>>()?;
+        self.plan.check_guards(&symbols).map(|()| symbols)
+    }
+
+    fn addresses(&self, tensors: &[TensorRef<'_>], symbols: &[i64]) -> Result<Vec<usize>> {
+        let build = &self.plan.module().build;
+        let mut addresses = vec![0; build.buffers.len()];
+        for (at, (tensor, (id, writes))) in tensors.iter().zip(build.calls[self.call].buffers()).enumerate() {
+            let (buffer, layout) = (&build.buffers[id], &tensor.layout);
+            let elements = buffer.elements.eval(symbols).unwrap_or(i64::MAX);
+            let end = |tensor: &TensorRef<'_>| tensor.address + tensor.layout.bytes();
+            let overlaps = |(other, it): (usize, &TensorRef<'_>)| other != at && it.address < end(tensor) && tensor.address < end(it);
+            let problem = if layout.dtype != buffer.dtype || !layout.is_contiguous() || (layout.elements as i64) < elements {
+                format!("must be a contiguous tensor of at least {elements} elements of {}", buffer.dtype)
+            } else if !self.plan.is_here(tensor) {
+                format!("must be on {}", self.plan.device())
+            } else if matches!(buffer.home, Home::Workspace | Home::Derived) && !tensor.address.is_multiple_of(ALIGNMENT) {
+                format!("must be aligned to {ALIGNMENT} bytes")
+            } else if writes && !tensor.writable {
+                "is written: pass it as `&mut`".into()
+            } else if writes && tensors.iter().enumerate().any(overlaps) {
+                "is written, and overlaps another".into()
+            } else {
+                tensor.storage.map_or(Ok(()), |storage| watch::read_data(storage.id))?;
+                addresses[id] = tensor.address;
+                continue;
+            };
+            return Err(err!(Argument, "argument {at} {problem}"));
+        }
+        Ok(addresses)
+    }
+}

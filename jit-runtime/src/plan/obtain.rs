@@ -1,0 +1,64 @@
+//! Gets a graph's build from the disk cache, or else makes it and keeps it there.
+
+use std::path::PathBuf;
+
+use super::choose::{Order, warn_of_fallback};
+use crate::backend::{Backend, Loaded};
+use crate::error::Result;
+use crate::graph::{Op, Port, Symbol};
+use crate::module::{Build, Digest, Digester, DiskCache};
+
+pub(super) struct Obtained {
+    pub build: Build,
+    pub loaded: Box<dyn Loaded>,
+    /// Its entry in the disk cache.
+    pub path: Option<PathBuf>,
+}
+
+impl Order<'_> {
+    /// `backend` is the order's.
+    pub fn obtain(self, backend: &dyn Backend, use_disk: bool) -> Result<Obtained> {
+        let has_closure = || self.ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(it) if it.host.is_some()));
+        let storable = use_disk && !(backend.is_host() && has_closure());
+        let slot = storable.then(|| DiskCache::slot(|| self.key())).flatten();
+        // SAFETY: only this user can write the cache, the checksums match, and the key holds the target.
+        let load = |build: &Build| unsafe { backend.load(&self.ir.name, &build.artifacts, &build.calls) };
+        let obtained = match slot.as_ref().and_then(|slot| slot.read(self.ir, load)) {
+            Some((build, loaded)) => Obtained { build, loaded, path: slot.map(|slot| slot.path) },
+            None => {
+                let built = self.build()?;
+                let path = slot.filter(|slot| built.clean && slot.write(self.ir, &built.build)).map(|slot| slot.path);
+                Obtained { build: built.build, loaded: built.loaded.expect("the order has a device"), path }
+            }
+        };
+        if self.steering.is_empty() {
+            warn_of_fallback(&self.ir.name, &obtained.build);
+        }
+        Ok(obtained)
+    }
+
+    /// All that changes the build. Names and messages do not: a plan takes those from its own graph.
+    fn key(self) -> Digest {
+        let (ir, signature, mut key) = (self.ir, &self.ir.signature, Digester::default());
+        key.add((env!("CARGO_PKG_VERSION"), env!("GPU_JIT_SOURCE"), std::env::consts::OS));
+        key.add((self.compiler.target(), self.compiler.toolchain(), self.options, self.steering));
+        key.add((signature.inputs.len(), signature.outputs.len(), signature.symbols.len(), signature.guards.len()));
+        fn anonymous(Port { name: _, dtype, shape, strides }: &Port) -> impl std::hash::Hash {
+            (dtype, shape, strides)
+        }
+        signature.inputs.iter().for_each(|input| _ = key.add((anonymous(&input.port), input.role)));
+        signature.outputs.iter().for_each(|output| _ = key.add((anonymous(&output.port), output.value)));
+        for symbol in &signature.symbols {
+            match *symbol {
+                Symbol::Scalar { dtype, .. } => key.add(Symbol::Scalar { name: String::new(), dtype }),
+                _ => key.add(symbol),
+            };
+        }
+        signature.guards.iter().for_each(|guard| _ = key.add((&guard.left, guard.relation, &guard.right)));
+        for node in ir.nodes() {
+            key.add((&node.op, &node.operands, node.result_count));
+            node.results().for_each(|result| _ = key.add(ir.ty(result)));
+        }
+        key.digest()
+    }
+}
