@@ -3,16 +3,26 @@
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use once_cell::sync::Lazy;
 use rustc_hash::FxBuildHasher;
+
+use crate::options::Options;
+use crate::sync::lock;
 
 /// The settings that change code. The environment is read once, so they are equal in every key of a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ambient {
     /// Off with `GPU_JIT_FUSION=0`.
     pub fusion: bool,
+}
+
+impl Ambient {
+    /// The options that a build really uses.
+    pub fn apply(self, options: &Options) -> Options {
+        options.clone().fusion(options.fusion && self.fusion)
+    }
 }
 
 #[inline]
@@ -40,7 +50,7 @@ pub(crate) fn warn(message: impl fmt::Display) {
 /// Warns, unless this process has warned of the subject before, or of a hundred others.
 pub(crate) fn warn_once(subject: impl Hash, message: impl fmt::Display) {
     static WARNED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
-    let (subject, mut warned) = (FxBuildHasher.hash_one(subject), WARNED.lock().unwrap_or_else(PoisonError::into_inner));
+    let (subject, mut warned) = (FxBuildHasher.hash_one(subject), lock(&WARNED));
     if warned.len() < 100 && !warned.contains(&subject) {
         warned.push(subject);
         drop(warned);

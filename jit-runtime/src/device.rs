@@ -3,13 +3,14 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::ambient::warn;
 use crate::backend::{Backend, RawStream};
 use crate::cpu;
 use crate::error::{Error, Result, err};
 use crate::layout::DeviceId;
+use crate::sync::lock;
 
 /// Where tensors live and plans run. It is one word, and handles to the same device are equal.
 ///
@@ -46,7 +47,7 @@ impl Device {
     pub fn cuda(ordinal: usize) -> Result<Self> {
         static GPUS: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let id = DeviceId::Cuda(ordinal.try_into().map_err(|_| err!(Unavailable, "there is no GPU {ordinal}"))?);
-        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gpus = lock(&GPUS);
         if let Some(known) = gpus.iter().find(|gpu| gpu.id() == id) {
             return Ok(known.clone());
         }

@@ -22,6 +22,10 @@ pub(crate) struct Build {
     pub setup: usize,
     pub calls: Vec<Call>,
     pub steps: Vec<Step>,
+    /// The calls that are closures, each with that closure's place among the graph's. The disk cache
+    /// takes them from the live graph.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closures: Vec<(usize, usize)>,
     /// Stored as files of their own.
     #[serde(skip)]
     pub artifacts: Vec<Artifact>,

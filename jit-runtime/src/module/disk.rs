@@ -13,6 +13,7 @@ use super::{Build, Digest, hex};
 use crate::ambient::{switch, warn_once};
 use crate::error::{Result, err, io};
 use crate::graph::Ir;
+use crate::sync::lock;
 
 const DEFAULT_MAX_BYTES: u64 = 1 << 30;
 
@@ -86,11 +87,17 @@ impl DiskCache {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let absolute = |name| variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
         let below_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-        let user = || absolute("XDG_CACHE_HOME").or(absolute("LOCALAPPDATA")).or_else(|| Some(absolute("HOME")?.join(below_home)));
-        let cache = Self::new(variable("GPU_JIT_CACHE_DIR").map(PathBuf::from).or_else(|| Some(user()?.join("gpu-jit")))?);
+        let user = || {
+            absolute("XDG_CACHE_HOME").or(absolute("LOCALAPPDATA")).or_else(|| Some(absolute("HOME")?.join(below_home)))
+        };
+        let cache =
+            Self::new(variable("GPU_JIT_CACHE_DIR").map(PathBuf::from).or_else(|| Some(user()?.join("gpu-jit")))?);
         let Some(size) = variable("GPU_JIT_CACHE_MAX_MB") else { return Some(cache) };
         let Some(megabytes) = size.to_str().and_then(|size| size.parse::<u64>().ok()) else {
-            warn_once("GPU_JIT_CACHE_MAX_MB", format_args!("GPU_JIT_CACHE_MAX_MB is not a whole number, and is ignored"));
+            warn_once(
+                "GPU_JIT_CACHE_MAX_MB",
+                format_args!("GPU_JIT_CACHE_MAX_MB is not a whole number, and is ignored"),
+            );
             return Some(cache);
         };
         Some(cache.with_max_bytes(megabytes.saturating_mul(1 << 20)))
@@ -160,7 +167,9 @@ impl DiskCache {
             other => other.map_err(io("read", &self.folder))?,
         };
         let children = children.flatten().filter(|child| child.file_name().to_str().is_some_and(&named));
-        let dated = |child: fs::DirEntry| Some((child.path(), child.metadata().ok().filter(|it| it.is_dir())?.modified().ok()?));
+        let dated = |child: fs::DirEntry| {
+            Some((child.path(), child.metadata().ok().filter(|it| it.is_dir())?.modified().ok()?))
+        };
         Ok(children.filter_map(dated).collect())
     }
 
@@ -184,7 +193,7 @@ pub(crate) struct Slot {
 
 impl Slot {
     /// The build of this graph, if it is there and whole, with what `load` makes of it. One that is not is removed.
-    pub fn read<T>(&self, ir: &Ir, load: impl FnOnce(&Build) -> Result<T>) -> Option<(Build, T)> {
+    pub fn read<T>(&self, ir: &Ir, load: impl FnOnce(&mut Build) -> Result<T>) -> Option<(Build, T)> {
         let directory = File::open(&self.path).ok();
         if directory.is_none() && !self.path.exists() {
             return None;
@@ -194,10 +203,11 @@ impl Slot {
             if !is_own(&folder.metadata) {
                 return Err(err!(Io, "it is another user's"));
             }
-            let (_, build) = folder.read(|_| Ok(ir))?;
-            load(&build).map(|loaded| (build, loaded))
+            let (_, mut build) = folder.read(|_| Ok(ir))?;
+            load(&mut build).map(|loaded| (build, loaded))
         };
-        let found = read().inspect_err(|error| tracing::info!(target: "gpu_jit", "a cached module is rebuilt: {error}"));
+        let found =
+            read().inspect_err(|error| tracing::info!(target: "gpu_jit", "a cached module is rebuilt: {error}"));
         // A cache that is read-only can do neither, and still serves.
         let _ = match (&found, directory) {
             (Ok(_), directory) => directory.map_or(Ok(()), |directory| directory.set_modified(SystemTime::now())),
@@ -215,7 +225,7 @@ impl Slot {
             let Some(bytes) = folder::write(path, ir, build, None)? else { return Ok(()) };
             // A scan costs much, so each leaves room, and the next comes when this process has filled that.
             static ROOM: Mutex<BTreeMap<PathBuf, u64>> = Mutex::new(BTreeMap::new());
-            let mut rooms = ROOM.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut rooms = lock(&ROOM);
             let (room, slack) = (rooms.entry(cache.folder.clone()).or_default(), cache.max_bytes / 16);
             let left = (*room).min(slack).checked_sub(bytes);
             *room = left.unwrap_or(slack);

@@ -30,7 +30,9 @@ pub(super) fn write(path: &Path, ir: &Ir, build: &Build, constants: Option<&[u8]
     let manifest = manifest::write(ir, build)?;
     let mut files = vec![(MANIFEST.to_owned(), &manifest[..])];
     for (index, artifact) in build.artifacts.iter().enumerate() {
-        files.extend(artifact_files(&build.target, index).into_iter().zip([artifact.source.as_bytes(), &artifact.binary]));
+        files.extend(
+            artifact_files(&build.target, index).into_iter().zip([artifact.source.as_bytes(), &artifact.binary]),
+        );
     }
     files.extend(constants.map(|bytes| (CONSTANTS.into(), bytes)));
     let sums: String = files.iter().map(|(name, bytes)| format!("{}  {name}\n", hex(sha256(bytes)))).collect();

@@ -49,9 +49,6 @@ pub(super) struct Header {
 }
 
 pub(super) fn write(ir: &Ir, build: &Build) -> Result<Vec<u8>> {
-    if let Some(call) = build.calls.iter().find(|call| call.host.is_some()) {
-        return Err(err!(Argument, "`{}` is a closure, which a module cannot hold: give it a decomposition", call.name));
-    }
     let written = Written {
         format: FORMAT,
         version: env!("CARGO_PKG_VERSION"),
@@ -89,8 +86,10 @@ impl Build {
         let is_read_only = |at: usize| inputs.get(at).is_some_and(|input| input.role != Role::State);
         check(!args().any(|arg| arg.writes && is_read_only(arg.buffer.index())), "the calls' writes")?;
         let is_constant = |at: usize| self.buffers[at].home == Home::Derived || is_read_only(at);
-        let constant = |calls: &[Call]| calls.iter().flat_map(|call| &call.args).all(|arg| is_constant(arg.buffer.index()));
+        let constant =
+            |calls: &[Call]| calls.iter().flat_map(|call| &call.args).all(|arg| is_constant(arg.buffer.index()));
         check(self.calls.get(..self.setup).is_some_and(constant), "the calls that prepare constants")?;
+        check(self.closures.iter().all(|&(call, _)| call < self.calls.len()), "the closures")?;
         self.steps.iter().try_for_each(|step| {
             let values = step.values.iter().all(|value| value.index() < ir.value_count());
             let calls = step.calls.start >= self.setup && self.calls.get(step.calls.clone()).is_some();
@@ -150,7 +149,9 @@ impl Prototype {
 impl fmt::Display for Prototype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |formal: &Formal| match formal {
-            Formal::Tensor { dtype, elements, writes } => format!("{}{dtype}[{elements}]", if *writes { "mut " } else { "" }),
+            Formal::Tensor { dtype, elements, writes } => {
+                format!("{}{dtype}[{elements}]", if *writes { "mut " } else { "" })
+            }
             Formal::Scalar { name, dtype } => format!("{name}: {dtype}"),
         };
         write!(f, "{}({})", self.name, self.parameters.iter().map(show).collect::<Vec<_>>().join(", "))

@@ -3,13 +3,14 @@
 use std::borrow::Borrow;
 
 use super::scratch::Session;
+use super::uid::Slot;
 use super::{Plan, Uid};
 use crate::device::Device;
 use crate::error::{Error, Result, err};
-use crate::expr::Expr;
+use crate::expr::{Atom, Expr};
 use crate::graph::{Port, Relation, Role, Signature, Symbol};
-use crate::layout::{DeviceId, Dims, Layout, Spec};
-use crate::tensor::{TensorRef, watch};
+use crate::layout::{DeviceId, Dims, Layout, Spec, contiguous};
+use crate::tensor::{Tensor, TensorRef, watch};
 
 /// What follows from a signature alone.
 pub(super) struct Checks {
@@ -59,6 +60,28 @@ impl Checks {
 }
 
 impl Plan {
+    /// `tensor` as an input takes it: on the plan's device and with the input's strides, copied only if need be.
+    #[track_caller]
+    pub fn arrange(&self, uid: Uid, tensor: &Tensor) -> Result<Tensor> {
+        let (signature, tensor) = (self.signature(), tensor.to_device(self.device())?);
+        let input = if let Slot::Input(at) = uid.0 { signature.inputs.get(at) } else { None };
+        let port = &input.ok_or_else(|| self.refuse(uid, format_args!("is not one of its inputs")))?.port;
+        let (layout, mut symbols) = (tensor.layout(), vec![0; signature.symbols.len()]);
+        let dense = contiguous(&layout.shape);
+        for (expr, &value) in port.strides.iter().zip(&dense).chain(port.shape.iter().zip(&layout.shape)) {
+            if let Some(&Atom::Sym(symbol)) = expr.as_atom() {
+                symbols[symbol as usize] = value as i64;
+            }
+        }
+        match spec(port, layout.device, &symbols) {
+            Ok(wanted) if wanted.shape == layout.shape && !fits(port, layout, &symbols) => {
+                tensor.with_strides(wanted.strides).map_err(|error| self.blame(error.context(self.title(uid))))
+            }
+            // Whatever else is wrong with it, the binding will say.
+            _ => Ok(tensor),
+        }
+    }
+
     /// Notes a tensor's address in the session, and checks it as far as can be without the symbols.
     #[inline(always)]
     pub(super) fn admit(&self, session: &mut Session, input: usize, tensor: &TensorRef<'_>) -> Result<()> {

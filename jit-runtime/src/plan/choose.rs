@@ -147,8 +147,16 @@ impl Order<'_> {
             *calls = calls.start + setup.len()..calls.end + setup.len();
         }
         let (target, options) = (self.compiler.target().into(), self.options.clone());
-        let mut build =
-            Build { target, options, buffers, setup: setup.len(), calls: setup, steps, artifacts: Vec::new() };
+        let mut build = Build {
+            target,
+            options,
+            buffers,
+            setup: setup.len(),
+            calls: setup,
+            steps,
+            closures: Vec::new(),
+            artifacts: Vec::new(),
+        };
         build.calls.append(&mut main);
         Ok((build, distinct(recipes)))
     }

@@ -150,11 +150,7 @@ impl Plan {
         }
         self.derive(session, input, stream).map_err(|error| self.blame(error))?;
         if on_gpu {
-            session
-                .derived
-                .iter()
-                .filter_map(Weak::upgrade)
-                .try_for_each(|memory| memory.used_on(stream))?;
+            session.derived.iter().filter_map(Weak::upgrade).try_for_each(|memory| memory.used_on(stream))?;
         }
         let reserve = || Scratch::reserve(scratch, self.device(), stream, session.workspace_bytes);
         let base = workspace.map_or_else(reserve, Ok).map_err(|error| self.blame(error))?;

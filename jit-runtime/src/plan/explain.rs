@@ -8,7 +8,9 @@ use super::{Module, Parameter, Plan};
 pub(super) fn write_body(f: &mut fmt::Formatter<'_>, module: &Module) -> fmt::Result {
     let kernels = module.build.kernel_count();
     write!(f, "{kernels} kernel{}", if kernels == 1 { "" } else { "s" })?;
-    for (kind, parameters) in [("inputs", module.inputs()), ("scalars", module.scalars()), ("outputs", module.outputs())] {
+    for (kind, parameters) in
+        [("inputs", module.inputs()), ("scalars", module.scalars()), ("outputs", module.outputs())]
+    {
         let shown = if f.alternate() { parameters.len() } else { parameters.len().min(8) };
         if shown > 0 {
             let list: Vec<_> = parameters[..shown].iter().map(Parameter::to_string).collect();

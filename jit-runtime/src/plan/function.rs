@@ -28,7 +28,11 @@ impl Plan {
             for (input, argument) in inputs.iter().zip(&mut arguments) {
                 binding = binding.input(input.uid(), tensor(argument).map_err(|error| error.context(input))?);
             }
-            scalars.iter().zip(arguments).fold(binding, |binding, (scalar, value)| binding.scalar(scalar.uid(), value)).run()
+            scalars
+                .iter()
+                .zip(arguments)
+                .fold(binding, |binding, (scalar, value)| binding.scalar(scalar.uid(), value))
+                .run()
         };
         launch().map_err(|error| self.blame_call("launch", &shown, error))
     }
@@ -36,7 +40,8 @@ impl Plan {
     /// One of the [`functions`](crate::Module::functions) of its module.
     pub fn function(&self, name: &str) -> Result<Function> {
         let found = self.module().build.functions(self.signature()).find(|(_, prototype)| prototype.name() == name);
-        let (call, prototype) = found.ok_or_else(|| err!(Argument, "{} has no function `{name}`", self.module().title()))?;
+        let (call, prototype) =
+            found.ok_or_else(|| err!(Argument, "{} has no function `{name}`", self.module().title()))?;
         Ok(Function { plan: self.clone(), call, prototype })
     }
 
@@ -68,7 +73,11 @@ impl Function {
     }
 
     /// The milliseconds of one call, for each repeat.
-    pub fn profile<'a>(&self, arguments: impl IntoIterator<Item: Into<Argument<'a>>>, timing: Timing) -> Result<Vec<f64>> {
+    pub fn profile<'a>(
+        &self,
+        arguments: impl IntoIterator<Item: Into<Argument<'a>>>,
+        timing: Timing,
+    ) -> Result<Vec<f64>> {
         self.with(arguments, |launch| timing.measure(self.plan.device().backend(), launch))
     }
 
@@ -83,7 +92,8 @@ impl Function {
         let call = || {
             check_count(self.prototype.parameters.len(), arguments.len())?;
             let symbols = self.symbols(&arguments.split_off(arguments.len() - plan.signature().symbols.len()))?;
-            let numbered = |(at, argument)| tensor(argument).map_err(|error| error.context(format_args!("argument {at}")));
+            let numbered =
+                |(at, argument)| tensor(argument).map_err(|error| error.context(format_args!("argument {at}")));
             let tensors = arguments.into_iter().enumerate().map(numbered).collect::<Result<Vec<_>>>()?;
             let (addresses, stream) = (self.addresses(&tensors, &symbols)?, plan.device().backend().stream());
             tensors.iter().try_for_each(|tensor| tensor.used_on(stream))?;
@@ -102,7 +112,8 @@ impl Function {
             let valid = value >= 0 || matches!(symbol, Symbol::Scalar { .. });
             if valid { Ok(value) } else { Err(err!(Argument, "{name} is a size or a stride, and cannot be {value}")) }
         };
-        let symbols = scalars.iter().zip(&self.plan.signature().symbols).zip(arguments).map(value).collect::<Result<Vec<_>>>()?;
+        let symbols =
+            scalars.iter().zip(&self.plan.signature().symbols).zip(arguments).map(value).collect::<Result<Vec<_>>>()?;
         self.plan.check_guards(&symbols).map(|()| symbols)
     }
 
@@ -113,22 +124,27 @@ impl Function {
             let (buffer, layout) = (&build.buffers[id], &tensor.layout);
             let elements = buffer.elements.eval(symbols).unwrap_or(i64::MAX);
             let end = |tensor: &TensorRef<'_>| tensor.address + tensor.layout.bytes();
-            let overlaps = |(other, it): (usize, &TensorRef<'_>)| other != at && it.address < end(tensor) && tensor.address < end(it);
-            let problem = if layout.dtype != buffer.dtype || !layout.is_contiguous() || (layout.elements as i64) < elements {
-                format!("must be a contiguous tensor of at least {elements} elements of {}", buffer.dtype)
-            } else if !self.plan.is_here(tensor) {
-                format!("must be on {}", self.plan.device())
-            } else if matches!(buffer.home, Home::Workspace | Home::Derived) && !tensor.address.is_multiple_of(ALIGNMENT) {
-                format!("must be aligned to {ALIGNMENT} bytes")
-            } else if writes && !tensor.writable {
-                "is written: pass it as `&mut`".into()
-            } else if writes && tensors.iter().enumerate().any(overlaps) {
-                "is written, and overlaps another".into()
-            } else {
-                tensor.storage.map_or(Ok(()), |storage| watch::read_data(storage.id))?;
-                addresses[id] = tensor.address;
-                continue;
+            let overlaps = |(other, it): (usize, &TensorRef<'_>)| {
+                other != at && it.address < end(tensor) && tensor.address < end(it)
             };
+            let problem =
+                if layout.dtype != buffer.dtype || !layout.is_contiguous() || (layout.elements as i64) < elements {
+                    format!("must be a contiguous tensor of at least {elements} elements of {}", buffer.dtype)
+                } else if !self.plan.is_here(tensor) {
+                    format!("must be on {}", self.plan.device())
+                } else if matches!(buffer.home, Home::Workspace | Home::Derived)
+                    && !tensor.address.is_multiple_of(ALIGNMENT)
+                {
+                    format!("must be aligned to {ALIGNMENT} bytes")
+                } else if writes && !tensor.writable {
+                    "is written: pass it as `&mut`".into()
+                } else if writes && tensors.iter().enumerate().any(overlaps) {
+                    "is written, and overlaps another".into()
+                } else {
+                    tensor.storage.map_or(Ok(()), |storage| watch::read_data(storage.id))?;
+                    addresses[id] = tensor.address;
+                    continue;
+                };
             return Err(err!(Argument, "argument {at} {problem}"));
         }
         Ok(addresses)

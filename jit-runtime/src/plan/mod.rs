@@ -82,8 +82,7 @@ impl Plan {
         for (input, tensor) in constants {
             captured[input as usize] = Some(tensor);
         }
-        let options = options.clone().fusion(options.fusion && ambient().fusion);
-        Self::steered(Arc::new(ir), captured.into(), device, &options, Vec::new())
+        Self::steered(Arc::new(ir), captured.into(), device, &ambient().apply(options), Vec::new())
     }
 
     fn steered(

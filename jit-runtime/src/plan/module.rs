@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use super::choose::{Order, warn_of_fallback};
 use super::{Plan, explain};
+use crate::ambient::ambient;
 use crate::device::Device;
 use crate::error::{Result, err};
 use crate::expr::Expr;
-use crate::graph::{Ir, Port};
-use crate::module::{self, Build, Folder, Prototype, Step};
+use crate::graph::{Input, Ir, Port, file};
+use crate::module::{self, Build, Call, Folder, Prototype, Step};
 use crate::options::Options;
 use crate::tensor::{Safetensors, Tensor};
 use crate::{cpu, cpu as cuda};
@@ -47,7 +48,7 @@ pub struct Module {
 impl Module {
     /// Reads a module's folder and verifies its checksums. No code in it runs.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, graph) = (path.as_ref(), |text: &str| Ir::from_json(text.as_bytes()));
+        let (path, graph) = (path.as_ref(), |text: &str| Ok(file::read(text.as_bytes())?.ir));
         let folder = Folder::open(path)?;
         let (ir, build) = folder.read(graph)?;
         let constants = folder.constants()?.map(|bytes| Safetensors::from_bytes(path, &bytes)).transpose()?;
@@ -65,8 +66,14 @@ impl Module {
         Self::open(path).is_ok()
     }
 
-    /// Compiles for a named target, with no device.
-    pub(crate) fn compile(ir: Arc<Ir>, captured: Arc<[Option<Tensor>]>, target: &str, options: &Options) -> Result<Self> {
+    /// Compiles the text of a graph file for a named target, with no device.
+    pub fn compile(graph: impl AsRef<[u8]>, target: &str, options: &Options) -> Result<Self> {
+        let ir = file::read(graph.as_ref())?.ir;
+        let captured = vec![None; ir.signature.inputs.len()].into();
+        Self::cross_compile(Arc::new(ir), captured, target, &ambient().apply(options))
+    }
+
+    fn cross_compile(ir: Arc<Ir>, captured: Arc<[Option<Tensor>]>, target: &str, options: &Options) -> Result<Self> {
         let compiler = if target.starts_with("sm_") { cuda::compiler_for(target) } else { cpu::compiler_for(target) }?;
         let build = Order { ir: &ir, options, steering: &[], compiler: &*compiler, backend: None }.build()?.build;
         warn_of_fallback(&ir.name, &build);
@@ -76,9 +83,16 @@ impl Module {
     /// Writes it as a folder, with the constants that its graph captured. It replaces a module that is
     /// there, and refuses a folder that holds anything else.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        if let Some(Call { name, .. }) = self.build.calls.iter().find(|call| call.host.is_some()) {
+            return Err(err!(
+                Argument,
+                "`{name}` runs as a closure, which a module cannot hold: give it a decomposition"
+            ));
+        }
         let captured = self.captured.iter().enumerate().filter_map(|(at, tensor)| Some((at, tensor.as_ref()?)));
         let spans = captured.map(|(at, tensor)| Ok((at.to_string(), span(tensor)?))).collect::<Result<Vec<_>>>()?;
-        let constants = (!spans.is_empty()).then(|| Safetensors::to_bytes(spans.iter().map(|(name, span)| (name, span))));
+        let constants =
+            (!spans.is_empty()).then(|| Safetensors::to_bytes(spans.iter().map(|(name, span)| (name, span))));
         module::save(path.as_ref(), &self.ir, &self.build, constants.transpose()?.as_deref())
     }
 
@@ -94,7 +108,7 @@ impl Module {
             device.backend().accepts(target)?;
             // SAFETY: the caller vouches for the code, and the device accepts its target.
             let loaded = unsafe { device.backend().load(self.name(), artifacts, calls)? };
-            let moved = |(tensor, input): (&Option<Tensor>, &crate::graph::Input)| {
+            let moved = |(tensor, input): (&Option<Tensor>, &Input)| {
                 tensor.as_ref().map(|tensor| restore(&span(tensor)?.to_device(device)?, &input.port)).transpose()
             };
             let captured = self.captured.iter().zip(&self.ir.signature.inputs).map(moved).collect::<Result<_>>()?;
@@ -138,9 +152,17 @@ impl Module {
         module::colored(&self.source())
     }
 
+    /// An SVG picture of its graph, with a box round the operations of each step.
+    pub fn to_svg(&self) -> String {
+        let title = |place: usize, step: &Step| format!("{place}: {} ({})", step.name(), step.chosen().engine());
+        let groups = self.steps().iter().enumerate().map(|(place, step)| (title(place, step), &step.values[..]));
+        self.ir.svg(&groups.collect::<Vec<_>>())
+    }
+
     /// For messages.
     pub(super) fn title(&self) -> String {
-        self.path().map_or_else(|| format!("the module `{}`", self.name()), |path| format!("the module {}", path.display()))
+        self.path()
+            .map_or_else(|| format!("the module `{}`", self.name()), |path| format!("the module {}", path.display()))
     }
 }
 
@@ -182,6 +204,6 @@ impl Plan {
         if own.target() == target && *self.device() != Device::interpreter() {
             return own.save(path);
         }
-        Module::compile(own.ir.clone(), own.captured.clone(), target, &own.build.options)?.save(path)
+        Module::cross_compile(own.ir.clone(), own.captured.clone(), target, &own.build.options)?.save(path)
     }
 }

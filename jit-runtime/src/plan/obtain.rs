@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::choose::{Order, warn_of_fallback};
 use crate::backend::{Backend, Loaded};
 use crate::error::Result;
-use crate::graph::{Op, Port, Symbol};
+use crate::graph::{HostFn, Op, Port, Symbol};
 use crate::module::{Build, Digest, Digester, DiskCache};
 
 pub(super) struct Obtained {
@@ -18,15 +18,25 @@ pub(super) struct Obtained {
 impl Order<'_> {
     /// `backend` is the order's.
     pub fn obtain(self, backend: &dyn Backend, use_disk: bool) -> Result<Obtained> {
-        let has_closure = || self.ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(it) if it.host.is_some()));
-        let storable = use_disk && !(backend.is_host() && has_closure());
-        let slot = storable.then(|| DiskCache::slot(|| self.key())).flatten();
-        // SAFETY: only this user can write the cache, the checksums match, and the key holds the target.
-        let load = |build: &Build| unsafe { backend.load(&self.ir.name, &build.artifacts, &build.calls) };
+        let hosts =
+            self.ir.nodes().iter().filter_map(|node| if let Op::Custom(it) = &node.op { Some(&it.host) } else { None });
+        let hosts: Vec<_> = hosts.collect();
+        let place = |host: &Option<HostFn>| hosts.iter().position(|each| host.is_some() && *each == host);
+        let slot =
+            use_disk.then(|| DiskCache::slot(|| self.key(hosts.iter().map(|host| place(host)).collect()))).flatten();
+        let load = |build: &mut Build| {
+            for &(call, place) in &build.closures {
+                build.calls[call].host = hosts.get(place).and_then(|&host| host.clone());
+            }
+            // SAFETY: only this user can write the cache, the checksums match, and the key holds the target.
+            unsafe { backend.load(&self.ir.name, &build.artifacts, &build.calls) }
+        };
         let obtained = match slot.as_ref().and_then(|slot| slot.read(self.ir, load)) {
             Some((build, loaded)) => Obtained { build, loaded, path: slot.map(|slot| slot.path) },
             None => {
-                let built = self.build()?;
+                let mut built = self.build()?;
+                let calls = built.build.calls.iter().enumerate();
+                built.build.closures = calls.filter_map(|(at, call)| Some((at, place(&call.host)?))).collect();
                 let path = slot.filter(|slot| built.clean && slot.write(self.ir, &built.build)).map(|slot| slot.path);
                 Obtained { build: built.build, loaded: built.loaded.expect("the order has a device"), path }
             }
@@ -38,10 +48,11 @@ impl Order<'_> {
     }
 
     /// All that changes the build. Names and messages do not: a plan takes those from its own graph.
-    fn key(self) -> Digest {
+    /// `closures` says which custom kernels have one, and which have the same.
+    fn key(self, closures: Vec<Option<usize>>) -> Digest {
         let (ir, signature, mut key) = (self.ir, &self.ir.signature, Digester::default());
         key.add((env!("CARGO_PKG_VERSION"), env!("GPU_JIT_SOURCE"), std::env::consts::OS));
-        key.add((self.compiler.target(), self.compiler.toolchain(), self.options, self.steering));
+        key.add((self.compiler.target(), self.compiler.toolchain(), self.options, self.steering, closures));
         key.add((signature.inputs.len(), signature.outputs.len(), signature.symbols.len(), signature.guards.len()));
         fn anonymous(Port { name: _, dtype, shape, strides }: &Port) -> impl std::hash::Hash {
             (dtype, shape, strides)

@@ -116,7 +116,10 @@ impl fmt::Display for Profile {
         for StepTime { step, name, engine, ms, bytes, flops } in &self.steps {
             let rate = |count: u64| if *ms > 0.0 { count as f64 / ms / 1e6 } else { 0.0 };
             let (share, bandwidth, speed) = (100.0 * ms / total.max(f64::MIN_POSITIVE), rate(*bytes), rate(*flops));
-            writeln!(f, "{step:>4} {ms:>10.4} {share:>5.1}% {bytes:>12} {bandwidth:>8.1} {speed:>8.1}  {engine:<15} {name}")?;
+            writeln!(
+                f,
+                "{step:>4} {ms:>10.4} {share:>5.1}% {bytes:>12} {bandwidth:>8.1} {speed:>8.1}  {engine:<15} {name}"
+            )?;
         }
         write!(f, " all {total:>10.4}")
     }

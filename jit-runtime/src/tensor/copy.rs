@@ -66,6 +66,20 @@ impl Tensor {
         }
     }
 
+    /// A copy with these strides. Where they make elements overlap, those must be equal.
+    #[track_caller]
+    pub(crate) fn with_strides(&self, strides: Dims) -> Result<Self> {
+        let layout = Spec { strides, ..self.layout.spec() }.intern()?;
+        let (data, mut span) = (self.to_bytes()?, filled(layout.bytes())?);
+        rearrange(&layout, (&data, &contiguous(&layout.shape)), (&mut span, &layout.strides));
+        let copy = Self::allocate(layout, self.device(), self.device().backend().stream())?;
+        copy.upload(&span)?;
+        if !copy.layout.disjoint && copy.to_bytes()? != data {
+            return Err(err!(Argument, "the elements of {} overlap, and these values differ there", copy.layout));
+        }
+        Ok(copy)
+    }
+
     /// Overwrites its elements with those of a tensor of its type and shape, on any device.
     #[track_caller]
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {

@@ -121,8 +121,6 @@ impl Plan {
 
     /// An SVG picture of its graph, with a box round the operations of each step.
     pub fn to_svg(&self) -> String {
-        let title = |place: usize, step: &crate::Step| format!("{place}: {} ({})", step.name(), step.chosen().engine());
-        let groups = self.steps().iter().enumerate().map(|(place, step)| (title(place, step), &step.values[..]));
-        self.ir().svg(&groups.collect::<Vec<_>>())
+        self.module().to_svg()
     }
 }

@@ -1,0 +1,251 @@
+//! The disk cache, between real processes.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use gpu_jit::prelude::*;
+use gpu_jit::{DiskCache, Module};
+use gpu_jit_tests::{Rng, cpu, setting, skip};
+
+use crate::child::{self, finish, run};
+use crate::{floats, graph, read};
+
+/// A child's job: builds and checks the plan of each key in `first last`. The key stands for a helper
+/// that the body calls and that has been edited, since the graph's name never changes.
+fn work(job: &str) {
+    let (first, last) = job.split_once(' ').unwrap();
+    for key in first.parse::<i32>().unwrap()..=last.parse().unwrap() {
+        let g = graph(&cpu()).name(setting("NAME", "same".to_owned()));
+        let x = g.tensor(&setting("NAME", "x".to_owned()), [2, 3], [3, 1]);
+        let options = Options::new().heur([Heur::B]).autotune(setting("AUTOTUNE", false));
+        let (plan, _) = g.build([x, (x * f64::from(key) + 1.0).sum([1])], &options).unwrap();
+        let y = plan.launch([&floats(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], &cpu())]).unwrap();
+        assert_eq!(read(&y[0]), [6 * key + 3, 15 * key + 3].map(|sum| sum as f32));
+        assert_eq!(plan.inputs()[0].name(), setting("NAME", "x".to_owned()));
+        println!("done {key}");
+        // No code runs from the cache's folder, so it may be mounted no-exec.
+        let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+        assert!(!maps.contains(&std::env::var("GPU_JIT_CACHE_DIR").unwrap()), "{maps}");
+    }
+}
+
+/// A cache, and a C compiler that counts its runs.
+struct Lab(tempfile::TempDir);
+
+impl Lab {
+    fn new() -> Self {
+        let lab = Self(tempfile::tempdir().unwrap());
+        lab.compiler("exec cc \"$@\"");
+        lab
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn compiler(&self, body: &str) {
+        child::script(self.path("cc"), &format!("echo >> '{}'\n{body}", self.path("runs").display()));
+    }
+
+    /// The compiler's runs since this was last asked.
+    fn compiles(&self) -> usize {
+        let runs = fs::read(self.path("runs")).map_or(0, |lines| lines.len());
+        fs::write(self.path("runs"), "").unwrap();
+        runs
+    }
+
+    fn cache(&self) -> DiskCache {
+        DiskCache::new(self.path("cache"))
+    }
+
+    fn entries(&self) -> Vec<PathBuf> {
+        self.cache().entries().unwrap().into_iter().map(|entry| entry.path).collect()
+    }
+
+    fn worker(&self, first: usize, last: usize) -> Command {
+        let mut command =
+            child::command("disk::a_restart_compiles_nothing", &format!("{first} {last}"), &self.path("cache"));
+        command.env("GPU_JIT_CC", self.path("cc"));
+        command
+    }
+
+    /// A worker whose plans are interpreted, and so cost little to build.
+    fn quick_worker(&self, first: usize, last: usize) -> Command {
+        let mut command = self.worker(first, last);
+        command.env("GPU_JIT_CC", self.path("none"));
+        command
+    }
+}
+
+fn about_cache(warnings: Vec<String>) -> Vec<String> {
+    warnings.into_iter().filter(|warning| warning.contains("disk cache")).collect()
+}
+
+#[test]
+fn a_restart_compiles_nothing() {
+    if let Some(job) = child::job() {
+        return work(&job);
+    }
+    let lab = Lab::new();
+    assert_eq!((run(&mut lab.worker(2, 2)), lab.compiles()), (vec![], 1));
+    assert_eq!((run(lab.worker(2, 2).env("NAME", "renamed")), lab.compiles()), (vec![], 0));
+    assert_eq!(fs::metadata(lab.path("cache")).unwrap().permissions().mode() & 0o777, 0o700);
+    run(lab.worker(2, 2).env("GPU_JIT_CACHE", "0"));
+    assert_eq!(lab.compiles(), 1);
+    run(lab.worker(2, 2).env("AUTOTUNE", "true"));
+    assert!(lab.compiles() > 0 && Module::open(&lab.entries()[0]).unwrap().steps()[0].chosen().time_ms().is_some());
+    run(lab.worker(2, 2).env("AUTOTUNE", "true"));
+    assert_eq!((lab.compiles(), lab.entries().len()), (0, 2));
+}
+
+#[test]
+fn another_body_compiler_processor_or_setting_is_a_miss() {
+    let lab = Lab::new();
+    let misses = |command: &mut Command| {
+        let before = lab.entries().len();
+        run(command);
+        assert!(lab.compiles() > 0 && lab.entries().len() == before + 1, "{command:?}");
+    };
+    misses(&mut lab.worker(2, 2));
+    misses(&mut lab.worker(3, 3));
+    misses(lab.worker(2, 2).env("GPU_JIT_FUSION", "0"));
+    if cpu().target().starts_with("x86-64-v") {
+        misses(lab.worker(2, 2).env("GPU_JIT_CPU_TARGET", "x86-64"));
+    }
+    lab.compiler("exec cc -DNEWER \"$@\"");
+    misses(&mut lab.worker(2, 2));
+}
+
+#[test]
+fn a_damaged_entry_is_rebuilt() {
+    let lab = Lab::new();
+    run(&mut lab.worker(2, 2));
+    let (entry, _) = (lab.entries().remove(0), lab.compiles());
+    let files: Vec<_> = fs::read_dir(&entry).unwrap().map(|file| file.unwrap().path()).collect();
+    assert_eq!(files.len(), 4);
+    for (file, truncate) in files.iter().flat_map(|file| [(file, true), (file, false)]) {
+        let mut bytes = fs::read(file).unwrap();
+        let middle = bytes.len() / 2;
+        if truncate {
+            bytes.truncate(middle)
+        } else {
+            bytes[middle] ^= 1
+        }
+        fs::write(file, bytes).unwrap();
+        assert!(!Module::exists(&entry));
+        run(&mut lab.worker(2, 2));
+        assert!(lab.compiles() == 1 && Module::exists(&entry), "{file:?}");
+    }
+}
+
+#[test]
+fn a_folder_that_is_shared_full_or_read_only_gives_one_warning() {
+    let lab = Lab::new();
+    let warns = |command: &mut Command, words: &str| {
+        let warnings = about_cache(run(command));
+        assert!(warnings.len() == 1 && warnings[0].contains(words), "{warnings:?}");
+    };
+    warns(lab.quick_worker(2, 4).env("FILE_BLOCKS", "1"), "cannot keep plans");
+    assert_eq!(fs::read_dir(lab.path("cache")).unwrap().count(), 0);
+    warns(lab.quick_worker(2, 4).env("GPU_JIT_CACHE_DIR", lab.path("cc")), "not a folder");
+
+    run(&mut lab.worker(2, 2));
+    let (chmod, _) =
+        (|mode| fs::set_permissions(lab.path("cache"), Permissions::from_mode(mode)).unwrap(), lab.compiles());
+    chmod(0o777);
+    warns(&mut lab.worker(2, 3), "others can write");
+    assert_eq!((lab.compiles(), lab.entries().len()), (2, 1));
+    chmod(0o500);
+    if fs::write(lab.path("cache/probe"), "").is_ok() {
+        skip("a read-only cache: this user writes anywhere");
+    } else {
+        warns(&mut lab.worker(2, 4), "cannot keep plans");
+        assert_eq!(lab.compiles(), 2);
+    }
+    chmod(0o700);
+}
+
+#[test]
+fn a_compiler_that_fails_falls_back_with_one_warning_and_is_not_remembered() {
+    let lab = Lab::new();
+    lab.compiler("echo out of order >&2; exit 1");
+    let warnings = run(&mut lab.worker(2, 3));
+    assert!(
+        warnings.len() == 1 && warnings[0].contains("FALLBACK") && warnings[0].contains("out of order"),
+        "{warnings:?}"
+    );
+    assert_eq!(lab.entries().len(), 0);
+}
+
+#[test]
+fn sixteen_cold_processes_leave_one_whole_entry() {
+    let lab = Lab::new();
+    let children: Vec<_> = (0..16).map(|_| lab.worker(2, 2).spawn().unwrap()).collect();
+    assert_eq!(children.into_iter().flat_map(finish).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(fs::read_dir(lab.path("cache")).unwrap().count(), 1);
+    assert!(Module::exists(&lab.entries()[0]));
+}
+
+#[test]
+fn sixteen_processes_and_two_hundred_keys_survive_a_pruner() {
+    let lab = Lab::new();
+    let mut children: Vec<_> = (0..16).map(|at| lab.quick_worker(at * 10, at * 10 + 49).spawn().unwrap()).collect();
+    let mut pruned = 0;
+    while children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
+        pruned += lab.cache().prune(50_000).unwrap().len();
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    assert_eq!(about_cache(children.into_iter().flat_map(finish).collect()), [""; 0]);
+    assert!(pruned > 0 && lab.entries().iter().all(Module::exists));
+}
+
+#[test]
+fn the_cap_holds_the_last_used_stay_and_other_files_are_safe() {
+    let lab = Lab::new();
+    run(lab.quick_worker(1, 700).env("GPU_JIT_CACHE_MAX_MB", "1"));
+    let entries = lab.cache().entries().unwrap();
+    assert!(
+        entries.len() < 700 && entries.iter().map(|entry| entry.bytes).sum::<u64>() <= 1 << 20,
+        "{}",
+        entries.len()
+    );
+    run(&mut lab.quick_worker(600, 600));
+    let used = lab.cache().entries().unwrap().remove(0);
+    assert!(used.path != entries[0].path && entries.iter().any(|entry| entry.path == used.path));
+    lab.cache().prune(used.bytes).unwrap();
+    assert_eq!(lab.entries(), [used.path]);
+    fs::create_dir(lab.path("cache/notes")).unwrap();
+    assert_eq!(lab.cache().clear().unwrap().len(), 1);
+    assert_eq!(fs::read_dir(lab.path("cache")).unwrap().count(), 1);
+}
+
+/// Kills a process that does little but write entries, and checks the next run of the keys that it reached.
+fn kill_during_writes(kills: usize) {
+    let (lab, mut rng) = (Lab::new(), Rng::with_seed(9));
+    for first in (0..kills).map(|round| round * 100) {
+        let mut victim = lab.quick_worker(first, first + 99).spawn().unwrap();
+        let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines().map_while(Result::ok);
+        assert!(lines.any(|line| line.contains("done")));
+        std::thread::sleep(Duration::from_micros(rng.u64(..5000)));
+        victim.kill().unwrap();
+        victim.wait().unwrap();
+        assert!(lab.entries().iter().all(Module::exists));
+        assert_eq!(about_cache(run(&mut lab.quick_worker(first, first + lines.count() + 1))), [""; 0]);
+        lab.cache().clear().unwrap();
+    }
+}
+
+#[test]
+fn ten_kills_during_writes_harm_nothing() {
+    kill_during_writes(10);
+}
+
+#[test]
+#[ignore = "slow"]
+fn five_hundred_kills_during_writes_harm_nothing() {
+    kill_during_writes(500);
+}

@@ -1,0 +1,71 @@
+//! Tensors, plans, modules and the disk cache, through the public API.
+
+mod binding;
+mod child;
+mod constants;
+mod disk;
+mod load;
+mod modules;
+mod steering;
+mod tensors;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use gpu_jit::prelude::*;
+
+thread_local! {
+    /// This thread's allocations so far, and its bytes less those that it has freed.
+    static HEAP: Cell<(usize, isize)> = const { Cell::new((0, 0)) };
+}
+
+struct Counting;
+
+// SAFETY: it only counts what it passes to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.set((HEAP.get().0 + 1, HEAP.get().1 + layout.size() as isize));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP.set((HEAP.get().0, HEAP.get().1 - layout.size() as isize));
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn graph(device: &Device) -> Graph {
+    Graph::new(device).io(DType::F32)
+}
+
+fn floats(data: &[f32], shape: impl AsRef<[usize]>, device: &Device) -> Tensor {
+    Tensor::from_slice(data, shape, device).unwrap()
+}
+
+fn read(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+/// `y = relu(x w) w` on `[n, n]`, which has two steps and a workspace. The UIDs are those of `x`, `w` and `y`.
+fn two_layers(n: usize, device: &Device, options: &Options) -> (Plan, [Uid; 3]) {
+    let g = graph(device).name("two_layers");
+    let [x, w] = ["x", "w"].map(|name| g.tensor(name, [n, n], [n, 1]));
+    g.build([x, w, x.matmul(w).relu().matmul(w).named("y")], options).unwrap()
+}
+
+/// Arguments for [`two_layers`] that are full of `value` and of ones, and its result for them.
+fn two_layers_case(n: usize, value: f32, device: &Device) -> ([Tensor; 2], Vec<f32>) {
+    ([value, 1.0].map(|each| floats(&vec![each; n * n], [n, n], device)), vec![value * (n * n) as f32; n * n])
+}
+
+/// Checks that there is an error, and that its message has each of `words`.
+#[track_caller]
+fn refused<T>(result: gpu_jit::Result<T>, words: &[&str]) {
+    let message = result.err().expect("it should fail").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}
