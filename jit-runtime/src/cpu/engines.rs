@@ -1,6 +1,7 @@
 //! The CPU's engines, and which of them each heuristic mode offers for a step.
 
 use super::calls::{call, interpret, library_gemm, localize_work};
+use super::emit::{self, Emitter, Schedule};
 use super::native::Native;
 use super::routine::Spec;
 use super::target::Target;
@@ -9,6 +10,7 @@ use crate::backend::{Candidate, Compiler, Recipe};
 use crate::compile::{Buffer, Step, Traits, Work};
 use crate::error::{Result, err};
 use crate::expr::Expr;
+use crate::kernel::Kernel;
 use crate::module::{Artifact, Call, Source};
 use crate::options::{Heur, Options};
 
@@ -46,14 +48,31 @@ impl Compiler for Engines {
         Traits { busy_rows: 8, pads_convolutions: true }
     }
 
-    fn candidates(&self, step: &Step, buffers: &[Buffer], _mode: Heur, _options: &Options) -> Vec<Candidate> {
-        native_candidates(step, buffers)
+    fn candidates(&self, step: &Step, buffers: &[Buffer], mode: Heur, _options: &Options) -> Vec<Candidate> {
+        let emitter = || Emitter::new(self.target, step, buffers);
+        let wanted = self.toolchain.as_ref().filter(|_| mode != Heur::FALLBACK);
+        let mut schedules = if wanted.is_some() { emitter().schedules(&step.work) } else { Vec::new() };
+        if schedules.is_empty() {
+            let mut native = native_candidates(step, buffers);
+            native.truncate(if mode == Heur::A { 1 } else { native.len() });
+            return native;
+        }
+        schedules.truncate(if mode == Heur::A { 1 } else { schedules.len() });
+        let generated = |schedule: Schedule| {
+            let recipe = match wanted {
+                Some(Err(reason)) => Err(reason.clone()),
+                _ => emitter().emit(step, schedule),
+            };
+            candidate("generated", schedule.to_string(), recipe)
+        };
+        let library = step.work.kernel().filter(|_| mode == Heur::B).and_then(|kernel| library(kernel, buffers));
+        schedules.into_iter().map(generated).chain(library).collect()
     }
 
     fn compile(&self, sources: &[Source]) -> Result<Vec<Artifact>> {
         match &self.toolchain {
             _ if sources.is_empty() => Ok(Vec::new()),
-            Some(Ok(toolchain)) => toolchain.compile("", sources),
+            Some(Ok(toolchain)) => toolchain.compile(&emit::prelude(self.target), sources),
             Some(Err(reason)) => Err(err!(Unavailable, "{reason}")),
             None => Err(err!(Unavailable, "the interpreter device compiles nothing")),
         }
@@ -62,6 +81,10 @@ impl Compiler for Engines {
 
 fn candidate(engine: &'static str, detail: impl Into<String>, recipe: Result<Recipe, String>) -> Candidate {
     Candidate { engine, detail: detail.into(), deterministic: true, recipe }
+}
+
+fn library(kernel: &Kernel, buffers: &[Buffer]) -> Option<Candidate> {
+    library_gemm(kernel, buffers).map(|recipe| candidate("matrixmultiply", "gemm", Ok(recipe)))
 }
 
 /// The engines that need no C compiler, best first. The last always builds, except for a custom kernel with no closure.
@@ -82,7 +105,7 @@ fn native_candidates(step: &Step, buffers: &[Buffer]) -> Vec<Candidate> {
     };
     match work {
         Work::Fused(kernel) | Work::Conv(kernel, _) => {
-            let library = library_gemm(&kernel, buffers).map(|recipe| candidate("matrixmultiply", "gemm", Ok(recipe)));
+            let library = library(&kernel, buffers);
             library.into_iter().chain([candidate("interpreter", "blocks", only(interpret(&kernel)))]).collect()
         }
         Work::Attention(attention) => builtin("attention", Native::Attention(*attention)),

@@ -1,6 +1,7 @@
 //! The CPU back end: generated C built by the system's compiler, and an interpreter where there is none.
 
 mod calls;
+mod emit;
 mod engines;
 mod memory;
 mod native;

@@ -11,6 +11,8 @@ use std::sync::{Mutex, TryLockError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use crate::ambient::warn;
+
 const MAX_THREADS: usize = 256;
 const SPIN: Duration = Duration::from_micros(500);
 
@@ -24,7 +26,7 @@ pub fn threads() -> usize {
         let asked = std::env::var("GPU_JIT_THREADS").ok().and_then(|text| {
             let count = text.trim().parse().ok().filter(|&count: &usize| count > 0);
             count.or_else(|| {
-                tracing::warn!("GPU_JIT_THREADS is `{text}`, which is not a positive number; every core is used");
+                warn(format_args!("GPU_JIT_THREADS is `{text}`, which is not a positive number; every core is used"));
                 None
             })
         });

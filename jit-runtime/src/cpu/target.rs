@@ -1,5 +1,6 @@
 //! The processors that code is generated for.
 
+use crate::ambient::warn;
 use crate::error::{Result, err};
 
 /// An instruction set. Code depends on this alone, not on the exact processor.
@@ -11,13 +12,13 @@ pub(super) struct Target {
     /// The C compiler's flags.
     pub flags: &'static [&'static str],
     /// The f32 values in a vector register.
-    pub lanes: usize,
-    pub registers: usize,
+    pub lanes: i64,
+    pub registers: i64,
     /// A processor runs the targets of its architecture up to its own level.
     level: u8,
 }
 
-const fn x86(name: &'static str, flags: &'static [&'static str], lanes: usize, level: u8) -> Target {
+const fn x86(name: &'static str, flags: &'static [&'static str], lanes: i64, level: u8) -> Target {
     Target { name, arch: "x86_64", flags, lanes, registers: if lanes == 16 { 32 } else { 16 }, level }
 }
 
@@ -44,7 +45,7 @@ impl Target {
         let asked = std::env::var("GPU_JIT_CPU_TARGET").ok().and_then(|name| {
             let target = Self::named(&name).ok().filter(|target| target.runs_here());
             target.or_else(|| {
-                tracing::warn!("GPU_JIT_CPU_TARGET is `{name}`, which this processor does not run; it is ignored");
+                warn(format_args!("GPU_JIT_CPU_TARGET is `{name}`, which this processor does not run; it is ignored"));
                 None
             })
         });

@@ -1,6 +1,7 @@
 //! What a built plan runs, as data that a manifest can hold.
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::dtype::DType;
 use crate::expr::Expr;
@@ -13,6 +14,13 @@ pub(crate) struct Source {
     pub name: String,
     /// The definition, without the prelude that its back end puts before it.
     pub text: String,
+}
+
+impl Source {
+    /// The name for a function whose text, apart from its name, is `text`.
+    pub fn name_for(stem: &str, text: &str) -> String {
+        Sha256::digest(text)[..8].iter().fold(format!("{stem}_"), |name, byte| format!("{name}{byte:02x}"))
+    }
 }
 
 /// One compiled library or cubin.

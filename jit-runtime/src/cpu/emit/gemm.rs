@@ -1,0 +1,342 @@
+//! Matmul and convolution by register tiles, with the rest of the kernel fused after each block.
+//!
+//! One operand is packed into panels a tile wide, once if it is constant; a tile's lanes run along
+//! it. The other is read where it lies, an element at a time, so a convolution needs no copy of its
+//! windows. Either operand can take either part.
+
+use std::fmt;
+
+use super::Emitter;
+use super::function::Function;
+use super::writer::{Live, Writer};
+use crate::compile::Home;
+use crate::cpu::target::Target;
+use crate::dtype::DType;
+use crate::expr::{Atom, Expr};
+use crate::kernel::{Access, Builder, Code, Contraction, Kernel, Val};
+
+/// What a block of the unpacked operand may take of the second-level cache.
+const BLOCK_BYTES: i64 = 160 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Tile {
+    rows: i64,
+    vectors: i64,
+    packs_lhs: bool,
+}
+
+impl fmt::Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let side = if self.packs_lhs { "left" } else { "right" };
+        write!(f, "tiles of {} x {} vectors, {side} operand packed", self.rows, self.vectors)
+    }
+}
+
+/// An operand, and the axes along which it alone varies.
+struct Side<'a> {
+    val: Val,
+    axes: &'a [usize],
+}
+
+/// The side that is read where it lies, and the one that is packed.
+fn sides(product: &Contraction, packs_lhs: bool) -> [Side<'_>; 2] {
+    let (lhs, rhs) =
+        (Side { val: product.lhs, axes: &product.rows }, Side { val: product.rhs, axes: &product.columns });
+    if packs_lhs { [rhs, lhs] } else { [lhs, rhs] }
+}
+
+/// The operand's load, if tiles can read it where it lies.
+pub(super) fn direct(kernel: &Kernel, val: Val) -> Option<&Access> {
+    let Code::Load(from, None) = &kernel.instr(val).code else { return None };
+    let even = (kernel.parallel..kernel.extents.len()).all(|axis| from.index.stride(axis).is_some());
+    (even && from.dtype == DType::F32 && !from.index.any(|atom| matches!(atom, Atom::Val(_)))).then_some(from)
+}
+
+/// Whether the first store is contiguous along the unpacked side, so that blocks are transposed before it.
+fn turns(kernel: &Kernel, unpacked: &Side<'_>) -> bool {
+    let contiguous =
+        |axis: &usize| kernel.stores.iter().take(1).any(|store| store.to.index.stride(*axis) == Some(Expr::ONE));
+    unpacked.axes.last().is_some_and(contiguous)
+}
+
+impl Emitter<'_> {
+    /// Every way to tile the product, by estimated cycles.
+    pub(super) fn tiles(&self, kernel: &Kernel, product: &Contraction) -> Vec<Tile> {
+        let Target { lanes, registers, .. } = self.target;
+        let shapes: &[_] = if registers == 32 { &[(6, 4), (8, 3), (8, 2), (8, 1)] } else { &[(6, 2), (4, 3), (8, 1)] };
+        let tiles =
+            [false, true].map(|packs_lhs| shapes.iter().map(move |&(rows, vectors)| Tile { rows, vectors, packs_lhs }));
+        let cycles = |tile: &Tile| {
+            let [unpacked, packed] = sides(product, tile.packs_lhs);
+            let size = |side: &Side<'_>| kernel.size_of(side.axes).estimate() as f64;
+            let (m, n, k) = (size(&unpacked), size(&packed), kernel.row_length().estimate() as f64);
+            let steps = (m / tile.rows as f64).ceil() * (n / (tile.vectors * lanes) as f64).ceil() * k;
+            // Two multiply-adds or two loads a cycle. A tile that takes every register spills now and then.
+            let spills = if tile.rows * tile.vectors + tile.vectors + 1 >= registers { 1.05 } else { 1.0 };
+            let step = (tile.rows * tile.vectors).max(tile.rows + tile.vectors + 2) as f64 / 2.0 * spills;
+            let packing = if self.packs_once(kernel, packed.val) { 0.0 } else { 0.7 * n * k };
+            let copying = if direct(kernel, unpacked.val).is_some() { 0.0 } else { 0.4 * m * k };
+            steps * step + packing + copying + if turns(kernel, &unpacked) { 0.4 * m * n } else { 0.0 }
+        };
+        let mut tiles: Vec<_> = tiles.into_iter().flatten().collect();
+        tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
+        tiles
+    }
+
+    /// Whether the operand's panels can be kept between calls. Narrower weights are not kept as f32.
+    fn packs_once(&self, kernel: &Kernel, val: Val) -> bool {
+        let sizes = |from: &Access| {
+            let mut used =
+                (0..kernel.extents.len()).filter(|&axis| axis >= kernel.parallel || from.index.uses_axis(axis));
+            used.all(|axis| kernel.extents[axis].as_const().is_some())
+                && !from.index.any(|atom| matches!(atom, Atom::Sym(_)))
+        };
+        direct(kernel, val).is_some_and(|from| {
+            self.buffers.get(from.buffer.index()).is_some_and(|buffer| buffer.constant) && sizes(from)
+        })
+    }
+
+    /// The kernel with this operand written to memory first. It varies along no parallel axes but `axes`.
+    pub(super) fn with_operand_written(&mut self, kernel: &Kernel, val: Val, axes: &[usize]) -> Kernel {
+        let varies = kernel.variation()[val.index()];
+        let axes = axes.iter().copied().filter(|axis| varies >> axis & 1 == 1);
+        let axes: Vec<_> = axes.chain(kernel.parallel..kernel.extents.len()).collect();
+        let dtype = kernel.instr(val).dtype;
+        let copy = Access {
+            buffer: self.local(dtype, kernel.size_of(&axes), Home::Workspace),
+            dtype,
+            index: kernel.flat_index(&axes),
+        };
+        self.best("operand", &kernel.writing(val, &axes, &copy));
+        let mut kernel = kernel.clone();
+        kernel.body[val.index()].code = Code::Load(copy, None);
+        kernel.pruned()
+    }
+
+    pub(super) fn gemm(&mut self, name: &str, kernel: &Kernel, tile: Tile) -> Option<()> {
+        let product = kernel.contraction()?;
+        let [unpacked, _] = sides(&product, tile.packs_lhs);
+        let mut kernel = match direct(kernel, unpacked.val) {
+            Some(_) => kernel.clone(),
+            None => self.with_operand_written(kernel, unpacked.val, &[&product.batch[..], unpacked.axes].concat()),
+        };
+        // The depth is walked in the unpacked operand's memory order.
+        let product = kernel.contraction()?;
+        let index = &direct(&kernel, sides(&product, tile.packs_lhs)[0].val)?.index;
+        let mut order: Vec<_> = (0..kernel.extents.len()).collect();
+        order[kernel.parallel..]
+            .sort_by_key(|&axis| std::cmp::Reverse(index.stride(axis).map(|stride| stride.estimate().abs())));
+        kernel = kernel.permuted(&order, kernel.parallel);
+
+        let product = kernel.contraction()?;
+        let [unpacked, packed] = sides(&product, tile.packs_lhs);
+        let panels = self.pack(&kernel, &product.batch, &packed, tile.vectors * self.target.lanes);
+        let function = Blocks::new(&kernel, &product, [unpacked, packed], tile, self.target.lanes).write(&panels)?;
+        self.push(name, function, &(kernel.rows() * kernel.row_length()).div_ceil(8));
+        Some(())
+    }
+
+    /// Writes the side as `[batch, panel, depth, width]`, with zeros past its end.
+    fn pack(&mut self, kernel: &Kernel, batch: &[usize], side: &Side<'_>, width: i64) -> Access {
+        let (size, depth) = (kernel.size_of(side.axes), &kernel.extents[kernel.parallel..]);
+        let mut extents: Vec<_> = batch.iter().map(|&axis| kernel.extents[axis].clone()).collect();
+        extents.extend([size.div_ceil(width)].iter().chain(depth).cloned().chain([width.into()]));
+        let home = if self.packs_once(kernel, side.val) { Home::Derived } else { Home::Workspace };
+        let buffer = self.local(DType::F32, Expr::product(&extents), home);
+        let all: Vec<_> = (0..extents.len()).map(Expr::axis).collect();
+        let to = Access { buffer, dtype: DType::F32, index: Expr::dot(&all, &Expr::contiguous(&extents)) };
+
+        let mut builder = Builder::new(extents.clone(), extents.len());
+        let place = &all[batch.len()] * width + all[extents.len() - 1].clone();
+        let mut axes = vec![Expr::ZERO; kernel.parallel];
+        axes.extend_from_slice(&all[batch.len() + 1..extents.len() - 1]);
+        batch.iter().zip(&all).for_each(|(&axis, at)| axes[axis] = at.clone());
+        unflatten(kernel, side.axes, &place, &builder, &mut axes);
+        let inside = builder.test(size - place - 1);
+        let imported = builder.import(kernel, &axes, |builder, _, code| {
+            let Code::Load(from, mask) = code else { return None };
+            let mask = builder.both(*mask, Some(inside));
+            Some(builder.load(from.clone(), mask))
+        });
+        builder.store(to.clone(), imported.val(side.val));
+        self.best("pack", &builder.finish().tidied());
+        to
+    }
+}
+
+/// Sets each of `group` in `axes` to its coordinate at the row-major `place` among them.
+fn unflatten(kernel: &Kernel, group: &[usize], place: &Expr, builder: &Builder, axes: &mut [Expr]) {
+    for (position, &axis) in group.iter().enumerate() {
+        let along = builder.domain().div(place, &kernel.size_of(&group[position + 1..]));
+        axes[axis] = if position == 0 { along } else { builder.domain().rem(&along, &kernel.extents[axis]) };
+    }
+}
+
+/// The product over flat axes: the batch, a line of the result, a vector in the line, a lane, and the depth.
+struct Blocks {
+    kernel: Kernel,
+    tile: Tile,
+    lanes: i64,
+    /// The sizes of the unpacked and of the packed side.
+    sizes: [Expr; 2],
+    /// Whether lines run along the unpacked side.
+    turned: bool,
+}
+
+impl Blocks {
+    fn new(kernel: &Kernel, product: &Contraction, sides: [Side<'_>; 2], tile: Tile, lanes: i64) -> Self {
+        let (sizes, turned) = (sides.each_ref().map(|side| kernel.size_of(side.axes)), turns(kernel, &sides[0]));
+        let (across, along, line) = (usize::from(turned), usize::from(!turned), product.batch.len());
+        let mut extents: Vec<_> = product.batch.iter().map(|&axis| kernel.extents[axis].clone()).collect();
+        extents.extend([sizes[across].clone(), sizes[along].div_ceil(lanes), lanes.into()]);
+        extents.extend_from_slice(&kernel.extents[kernel.parallel..]);
+        let mut axes = vec![Expr::ZERO; kernel.parallel];
+        axes.extend((line + 3..extents.len()).map(Expr::axis));
+        product.batch.iter().enumerate().for_each(|(new, &old)| axes[old] = Expr::axis(new));
+        let builder = Builder::new(extents.clone(), line + 3);
+        unflatten(kernel, sides[across].axes, &Expr::axis(line), &builder, &mut axes);
+        unflatten(
+            kernel,
+            sides[along].axes,
+            &(Expr::axis(line + 1) * lanes + Expr::axis(line + 2)),
+            &builder,
+            &mut axes,
+        );
+        Self { kernel: kernel.reindexed(extents, line + 3, &axes), tile, lanes, sizes, turned }
+    }
+
+    /// The sides of the block that one task computes: whole tiles, and whole vectors along a line.
+    fn block(&self) -> [i64; 2] {
+        let units = [self.tile.rows, self.tile.vectors * self.lanes];
+        let unit = if self.turned {
+            (1..).map(|count| count * units[0]).find(|rows| rows % self.lanes == 0).unwrap_or(1)
+        } else {
+            units[0]
+        };
+        let [m, n] = self.sizes.each_ref().map(Expr::estimate);
+        let most = (BLOCK_BYTES / 4 / self.kernel.row_length().estimate().max(1)).clamp(60, 120);
+        let rounded = |size: i64, unit: i64| (size.max(1) + unit - 1) / unit * unit;
+        let height = rounded(m / (rounded(m, most) / most) + 1, unit);
+        // Narrow enough to leave many tasks.
+        let tasks_down = rounded(m, height) / height;
+        [height, rounded((n.saturating_mul(tasks_down) / 24).clamp(1, 96), units[1])]
+    }
+
+    fn write(&self, panels: &Access) -> Option<Function> {
+        let (kernel, [height, width]) = (&self.kernel, self.block());
+        let (line, product) = (kernel.parallel - 3, kernel.contraction()?);
+        let source = direct(kernel, if self.tile.packs_lhs { product.rhs } else { product.lhs })?;
+        let mut w = Writer::new(kernel, line + 2, self.lanes);
+        w.c.scratch("block", "f32", &Expr::int(height * width * 4));
+        if self.turned {
+            w.c.scratch("turned", "f32", &Expr::int(height * width * 4));
+        }
+        let mut counters: Vec<_> = (0..line).map(|axis| (format!("i{axis}"), kernel.extents[axis].clone())).collect();
+        counters.extend([
+            ("down".into(), self.sizes[0].div_ceil(height)),
+            ("across".into(), self.sizes[1].div_ceil(width)),
+        ]);
+        Function::each_task(&mut w, &counters, |w| {
+            let [m, n] = self.sizes.each_ref().map(|size| w.c.size(size));
+            w.c.line(format_args!("const i64 top = down * {height}, height = imin({height}, {m} - top);"));
+            w.c.line(format_args!("const i64 left = across * {width}, width = imin({width}, {n} - left);"));
+            self.write_rows(w, source, height);
+            self.write_tiles(w, source, panels, width);
+            self.write_epilogue(w, product.dot, [height, width]);
+        });
+        Some(w.finish())
+    }
+
+    /// Where each row of the block starts. A tile past the last row repeats it.
+    fn write_rows(&self, w: &mut Writer<'_>, source: &Access, height: i64) {
+        let line = self.kernel.parallel - 3;
+        let at_start =
+            |atom: &Atom| matches!(*atom, Atom::Axis(axis) if axis as usize >= line + 3).then_some(Expr::ZERO);
+        let start = w.address(&Access { index: source.index.substitute(&at_start), ..*source }, false);
+        w.c.line(format_args!("const f32 *rows[{height}];"));
+        w.block(format_args!("for (i64 r = 0; r < {height}; r++)"), |w| {
+            w.c.line("const i64 row = top + imin(r, height - 1);");
+            w.c.line(format_args!(
+                "const i64 i{line} = row, i{} = (u64)row / W, i{} = (u64)row % W;",
+                line + 1,
+                line + 2
+            ));
+            w.c.line(format_args!("rows[r] = {start};"));
+        });
+    }
+
+    fn write_tiles(&self, w: &mut Writer<'_>, source: &Access, panels: &Access, width: i64) {
+        let (kernel, Tile { rows, vectors, .. }) = (&self.kernel, self.tile);
+        let (tile_width, batch) = (vectors * self.lanes, (0..kernel.parallel - 3).collect::<Vec<_>>());
+        let first = kernel.flat_index(&batch) * self.sizes[1].div_ceil(tile_width) * tile_width;
+        let (packed, first, depth) =
+            (w.c.buffer(panels.buffer, DType::F32, false), w.index(&first), w.c.size(&kernel.row_length()));
+
+        // Neighbouring depth axes that the unpacked operand walks as one are one loop.
+        let mut loops: Vec<(Expr, Expr)> = Vec::new();
+        for axis in (kernel.parallel..kernel.extents.len()).rev() {
+            let (extent, stride) = (&kernel.extents[axis], source.index.stride(axis).unwrap_or_default());
+            match loops.last_mut() {
+                Some((inner, step)) if &*inner * &*step == stride => *inner = &*inner * extent,
+                _ => loops.push((extent.clone(), stride)),
+            }
+        }
+        let loops: Vec<_> = loops.iter().map(|(extent, stride)| (w.c.size(extent), w.c.size(stride))).collect();
+
+        // The tiles of one panel fetch the next between them.
+        w.c.line(format_args!(
+            "const i64 fetch = imin(64, {} / ((height + {rows} - 1) / {rows}) + 1);",
+            16 * tile_width
+        ));
+        w.c.open(format_args!("for (i64 x = 0; x < width; x += {tile_width})"));
+        w.c.line(format_args!("const f32 *panel = {packed} + ({first} + left + x) * {depth};"));
+        w.c.line(format_args!("const char *ahead = (const char *)(panel + {tile_width} * {depth});"));
+        w.c.open(format_args!("for (i64 y = 0; y < height; y += {rows})"));
+        w.c.line(format_args!("vf32 acc[{rows}][{vectors}]; const f32 *a[{rows}], *b = panel;"));
+        w.c.line(format_args!("EACH_TILE({rows}, {vectors}) acc[r][v] = F(0), a[r] = rows[y + r];"));
+        let mut offset = String::from("0");
+        for (level, (extent, stride)) in loops.iter().enumerate().skip(1).rev() {
+            w.c.open(format_args!("for (i64 k{level} = 0; k{level} < {extent}; k{level}++)"));
+            offset += &format!(" + k{level} * {stride}");
+        }
+        let (extent, stride) = &loops[0];
+        let step = |ahead: i64| {
+            format!("TILE_STEP(acc, {rows}, {vectors}, a[r][at + {ahead} * {stride}], b + {});", ahead * tile_width)
+        };
+        w.c.line(format_args!("i64 at = {offset}; const f32 *stop = b + {extent} / 4 * {};", 4 * tile_width));
+        w.c.open(format_args!("for (; b != stop; b += {}, at += 4 * {stride}, ahead += fetch)", 4 * tile_width));
+        w.c.line("__builtin_prefetch(ahead, 0, 2);");
+        (0..4).for_each(|ahead| w.c.line(step(ahead)));
+        w.c.close();
+        w.c.line(format_args!("for (i64 k = 0; k < {extent} % 4; k++, b += {tile_width}, at += {stride}) {}", step(0)));
+        loops.iter().skip(1).for_each(|_| w.c.close());
+        w.c.line(format_args!(
+            "EACH_TILE({rows}, {vectors}) st_f32(block + (y + r) * {width} + x + v * W, acc[r][v], W);"
+        ));
+        w.c.close();
+        w.c.close();
+    }
+
+    fn write_epilogue(&self, w: &mut Writer<'_>, dot: Val, [height, width]: [i64; 2]) {
+        let (kernel, line) = (&self.kernel, self.kernel.parallel - 3);
+        let vals = kernel.needed(kernel.stores.iter().map(|store| store.value), |val| val == dot);
+        let (block, pitch, [first, lines], [start, length], size) = match self.turned {
+            true => ("turned", height, ["left", "width"], ["top", "height"], &self.sizes[0]),
+            false => ("block", width, ["top", "height"], ["left", "width"], &self.sizes[1]),
+        };
+        if self.turned {
+            w.c.line(format_args!("transpose(turned, {height}, block, {width}, width, height, height);"));
+        }
+        let live = if size.modulo(self.lanes).is(0) { Live::All } else { Live::Some };
+        w.block(format_args!("for (i64 y = 0; y < {lines}; y++)"), |w| {
+            w.c.line(format_args!("const i64 i{line} = {first} + y, i{} = 0;", line + 2));
+            w.compute(&vals, (2 << line) - 1, Live::All);
+            w.block(format_args!("for (i64 x = 0; x < {length}; x += W)"), |w| {
+                w.c.line(format_args!("const i64 i{} = (u64)({start} + x) / W, n = imin({length} - x, W);", line + 1));
+                w.declare(dot, format_args!("ld_f32({block} + y * {pitch} + x, W)"));
+                w.compute(&vals, !0, live);
+                kernel.stores.iter().for_each(|store| w.store(store, live));
+            });
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! Generates C: a schedule is chosen from a kernel's shape and strides, and then written.
+
+mod attention;
+mod columns;
+mod function;
+mod gemm;
+mod operations;
+mod pointwise;
+mod rows;
+mod schedule;
+mod writer;
+
+use function::Function;
+pub(super) use schedule::Schedule;
+
+use super::target::Target;
+use crate::backend::Recipe;
+use crate::compile::{Buffer, Home, Step, Work};
+use crate::dtype::DType;
+use crate::expr::Expr;
+use crate::kernel::{BufferId, Code, Kernel};
+
+/// What every generated function is compiled after.
+pub(super) fn prelude(target: Target) -> String {
+    format!("#define W {}\n{}{}", target.lanes, include_str!("vectors.h"), include_str!("math.h"))
+}
+
+/// About how many vector instructions it takes.
+fn cost(code: &Code) -> i64 {
+    match code {
+        Code::Const(_) | Code::Runtime(_) => 0,
+        Code::Unary(op, _) if op.is_costly() => 12,
+        Code::Binary(op, ..) if op.is_costly() => 6,
+        _ => 1,
+    }
+}
+
+/// Collects the functions and calls of one step.
+pub(super) struct Emitter<'a> {
+    target: Target,
+    buffers: &'a [Buffer],
+    /// Whether the step's results are kept between calls, and so all that leads to them.
+    derives: bool,
+    recipe: Recipe,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(target: Target, step: &Step, buffers: &'a [Buffer]) -> Self {
+        let derives = step.work.writes().iter().any(|buffer| buffers[buffer.index()].home == Home::Derived);
+        Self { target, buffers, derives, recipe: Recipe::new(buffers) }
+    }
+
+    /// The step under one of its [`Self::schedules`].
+    pub fn emit(mut self, step: &Step, schedule: Schedule) -> Result<Recipe, String> {
+        let written = match &step.work {
+            Work::Attention(work) => {
+                let cost = Expr::product(&work.q.shape) * &work.k.shape[2];
+                self.push(&step.name, attention::write(work, self.target, schedule == Schedule::AttentionRows), &cost);
+                Some(())
+            }
+            work => work.kernel().and_then(|kernel| self.kernel(&step.name, &schedule::prepared(kernel), schedule)),
+        };
+        written.map(|()| self.recipe).ok_or_else(|| "the kernel's indices do not suit this schedule".into())
+    }
+
+    fn kernel(&mut self, name: &str, kernel: &Kernel, schedule: Schedule) -> Option<()> {
+        let lanes = self.target.lanes;
+        let function = match schedule {
+            Schedule::Pointwise { tiled } => pointwise::write(kernel, lanes, tiled),
+            Schedule::Rows => rows::write(kernel, lanes),
+            Schedule::Columns { band } => columns::write(kernel, lanes, band),
+            Schedule::Split { parts } => {
+                let scratch = &mut |dtype, elements| self.local(dtype, elements, Home::Workspace);
+                let [first, second] = kernel.split_reduction(parts, scratch)?.map(|half| schedule::prepared(&half));
+                self.kernel(name, &first, self.unsplit(&first)[0])?;
+                return self.kernel("finish", &second, self.unsplit(&second)[0]);
+            }
+            Schedule::MatrixVector => return self.matrix_vector(name, kernel),
+            Schedule::Tiles(tile) => return self.gemm(name, kernel, tile),
+            Schedule::AttentionRows | Schedule::AttentionTiles => return None,
+        };
+        let work: i64 = kernel.body.iter().map(|instr| cost(&instr.code)).sum();
+        self.push(name, function, &(kernel.rows() * kernel.row_length() * (1 + work / 4)));
+        Some(())
+    }
+
+    /// A pointwise kernel that helps the step.
+    fn best(&mut self, name: &str, kernel: &Kernel) {
+        let kernel = schedule::prepared(kernel);
+        self.kernel(name, &kernel, self.unsplit(&kernel)[0]);
+    }
+
+    /// A product with a few vectors, which reads the matrix once as any reduction does. The vectors are computed first.
+    fn matrix_vector(&mut self, name: &str, kernel: &Kernel) -> Option<()> {
+        let product = kernel.contraction()?;
+        let mut sides = [(product.lhs, &product.rows), (product.rhs, &product.columns)];
+        sides.sort_by_key(|(_, axes)| kernel.size_of(axes).estimate());
+        let [(vectors, few), (_, many)] = sides;
+        let mut kernel = kernel.clone();
+        if gemm::direct(&kernel, vectors).is_none() && !many.is_empty() {
+            kernel = self.with_operand_written(&kernel, vectors, &[&product.batch[..], few].concat());
+        }
+        let schedule = self.reductions(&kernel)[0];
+        if schedule == Schedule::Rows {
+            let order: Vec<_> = product
+                .batch
+                .iter()
+                .chain(many)
+                .chain(few)
+                .copied()
+                .chain(kernel.parallel..kernel.extents.len())
+                .collect();
+            kernel = kernel.permuted(&order, kernel.parallel);
+        }
+        self.kernel(name, &kernel, schedule)
+    }
+
+    fn local(&mut self, dtype: DType, elements: Expr, home: Home) -> BufferId {
+        self.recipe.local(dtype, elements, if self.derives { Home::Derived } else { home })
+    }
+
+    fn push(&mut self, name: &str, function: Function, cost: &Expr) {
+        let (source, call) = function.finish(name, cost);
+        self.recipe.sources.push(source);
+        self.recipe.calls.push(call);
+    }
+}

@@ -1,0 +1,256 @@
+//! Writes a kernel's values as C vectors along one of its axes. The schedules write the loops around them.
+
+use std::fmt::Display;
+
+use super::function::Function;
+use super::operations::{self, lane_type};
+use crate::dtype::DType;
+use crate::expr::{Atom, Expr};
+use crate::graph::Binary;
+use crate::kernel::{Access, Axes, Code, Kernel, Store, Val};
+
+/// A result of at least this many elements would not be found in the caches again, so it passes them by.
+const STREAMED_ELEMENTS: i64 = 4 << 20;
+
+/// How many lanes are inside the axis: all, or the C variable `n`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Live {
+    All,
+    Some,
+}
+
+impl Display for Live {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::All { "W" } else { "n" })
+    }
+}
+
+pub(super) struct Writer<'a> {
+    pub c: Function,
+    pub kernel: &'a Kernel,
+    pub varies: Vec<Axes>,
+    /// The axis that lanes run along. Its variable is the first lane's place.
+    pub vector: usize,
+    pub lanes: i64,
+    /// For each value in scope, the depth of the block that declares it.
+    declared: Vec<Option<usize>>,
+    depth: usize,
+    streams: bool,
+}
+
+impl AsMut<Function> for Writer<'_> {
+    fn as_mut(&mut self) -> &mut Function {
+        &mut self.c
+    }
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(kernel: &'a Kernel, vector: usize, lanes: i64) -> Self {
+        let (varies, declared) = (kernel.variation(), vec![None; kernel.body.len()]);
+        Self { c: Function::default(), kernel, varies, vector, lanes, declared, depth: 0, streams: false }
+    }
+
+    pub fn finish(mut self) -> Function {
+        if self.streams {
+            self.c.line("end_streams();");
+        }
+        self.c
+    }
+
+    /// A C block, whose values end with it.
+    pub fn block(&mut self, header: impl Display, body: impl FnOnce(&mut Self)) {
+        self.c.open(header);
+        self.depth += 1;
+        body(self);
+        self.declared.iter_mut().for_each(|at| *at = at.filter(|&depth| depth < self.depth));
+        self.depth -= 1;
+        self.c.close();
+    }
+
+    /// Nested loops over `axes`. Each of `vals` is computed as far out as it can be; `open` is the axes already looped over.
+    pub fn loops(&mut self, axes: &[usize], mut open: Axes, vals: &[Val], body: &mut dyn FnMut(&mut Self)) {
+        self.compute(vals, open, Live::All);
+        let Some((&axis, inner)) = axes.split_first() else { return body(self) };
+        open |= 1 << axis;
+        let extent = self.c.size(&self.kernel.extents[axis]);
+        self.block(format_args!("for (i64 i{axis} = 0; i{axis} < {extent}; i{axis}++)"), |w| {
+            w.loops(inner, open, vals, body)
+        });
+    }
+
+    /// Walks the vector axis from `start` to `end`, `unroll` vectors at a time. The distance differs from
+    /// `length` by a multiple of that. `body` is told which of them it writes.
+    pub fn vector_loop(
+        &mut self,
+        [start, end]: [&str; 2],
+        length: &Expr,
+        unroll: i64,
+        body: &mut dyn FnMut(&mut Self, Live, i64),
+    ) {
+        let i = format!("i{}", self.vector);
+        let part = length.modulo(self.lanes * unroll);
+        self.block("", |w| {
+            w.c.line(format_args!("i64 {i} = {start};"));
+            if part != *length {
+                w.block(format_args!("while ({i} + {unroll} * W <= {end})"), |w| {
+                    for copy in 0..unroll {
+                        w.block("", |w| body(w, Live::All, copy));
+                        w.c.line(format_args!("{i} += W;"));
+                    }
+                });
+            }
+            if !part.is(0) {
+                let live = if length.modulo(w.lanes).is(0) { Live::All } else { Live::Some };
+                w.block(format_args!("for (; {i} < {end}; {i} += W)"), |w| {
+                    w.c.line(format_args!("const i64 n = imin({end} - {i}, W);"));
+                    body(w, live, 0);
+                });
+            }
+        });
+    }
+
+    pub fn is_declared(&self, val: Val) -> bool {
+        self.declared[val.index()].is_some()
+    }
+
+    pub fn is_uniform(&self, val: Val) -> bool {
+        self.varies[val.index()] >> self.vector & 1 == 0
+    }
+
+    pub fn lane_type(&self, val: Val) -> &'static str {
+        lane_type(self.kernel.instr(val).dtype)
+    }
+
+    pub fn declare(&mut self, val: Val, value: impl Display) {
+        let ty = self.lane_type(val);
+        self.c.line(format_args!("const v{ty} v{} = {value};", val.0));
+        self.declared[val.index()] = Some(self.depth);
+    }
+
+    /// Computes those of `vals` that are not yet in scope, vary only along `open`, and have their operands.
+    pub fn compute(&mut self, vals: &[Val], open: Axes, live: Live) {
+        for &val in vals {
+            let code = &self.kernel.instr(val).code;
+            let ready = !code.is_reduction() && code.operands().iter().all(|&operand| self.is_declared(operand));
+            if ready && !self.is_declared(val) && self.varies[val.index()] & !open == 0 {
+                let value = self.value(val, live);
+                self.declare(val, value);
+            }
+        }
+    }
+
+    /// An index at the first lane.
+    pub fn index(&mut self, expr: &Expr) -> String {
+        self.c.expr(expr, &|atom| if let Atom::Val(_) = atom { format!("{atom}[0]") } else { atom.to_string() })
+    }
+
+    /// An index at lane `l`.
+    fn lane_index(&mut self, expr: &Expr) -> String {
+        let vector = Atom::Axis(self.vector as u32);
+        self.c.expr(expr, &|atom| match atom {
+            Atom::Val(_) => format!("{atom}[l]"),
+            _ if *atom == vector => format!("({atom} + l)"),
+            _ => atom.to_string(),
+        })
+    }
+
+    /// What one lane adds to an index, if that is a constant.
+    pub fn step(&self, expr: &Expr) -> Option<i64> {
+        Kernel::stride(expr, self.vector, &self.varies)?.as_const()
+    }
+
+    /// The address of the first lane's element.
+    pub fn address(&mut self, access: &Access, writes: bool) -> String {
+        format!("{} + {}", self.c.buffer(access.buffer, access.dtype, writes), self.index(&access.index))
+    }
+
+    /// A bool that is the same in every lane, as a C condition. Tests of indices stay scalar.
+    fn condition(&mut self, val: Val) -> String {
+        let tests = self.kernel.needed([val], |_| false);
+        let codes = || tests.iter().map(|&val| &self.kernel.instr(val).code);
+        if !codes().all(|code| matches!(code, Code::Test(_) | Code::Binary(Binary::And, ..))) {
+            return format!("v{}[0]", val.0);
+        }
+        let exprs: Vec<_> = codes().filter_map(Code::expr).collect();
+        exprs.into_iter().map(|expr| format!("{} >= 0", self.index(expr))).collect::<Vec<_>>().join(" && ")
+    }
+
+    fn value(&mut self, val: Val, live: Live) -> String {
+        let (dtype, ty) = (self.kernel.instr(val).dtype, self.lane_type(val));
+        match self.kernel.instr(val).code {
+            Code::Const(value) => operations::constant(value, dtype),
+            Code::Runtime(symbol) if dtype.is_float() => format!("splat_f64(f64_of({}))", self.c.symbol(symbol)),
+            Code::Runtime(symbol) => format!("splat_i64({})", self.c.symbol(symbol)),
+            Code::Index(ref expr) => match self.step(expr) {
+                Some(step) => format!("{} + CONVERT(IOTA, vi64) * {step}", self.index(expr)),
+                None => format!("LANES(vi64, {})", self.lane_index(expr)),
+            },
+            Code::Test(ref expr) => match self.step(expr).filter(|step| step.unsigned_abs() < 1 << 20) {
+                Some(0) => format!("splat_i32(-({} >= 0))", self.index(expr)),
+                Some(step) => format!("ramp_test({}, {step})", self.index(expr)),
+                None => format!("LANES(vi32, -({} >= 0))", self.lane_index(expr)),
+            },
+            Code::Load(ref from, mask) => self.load(from, mask, live),
+            Code::Unary(op, a) => operations::unary(op, dtype, a),
+            Code::Binary(op, a, b) => operations::binary(op, self.kernel.instr(a).dtype, a, b),
+            Code::Select(condition, a, b) if self.is_uniform(condition) => {
+                format!("{} ? v{} : v{}", self.condition(condition), a.0, b.0)
+            }
+            Code::Select(condition, a, b) => format!("select_{ty}(v{}, v{}, v{})", condition.0, a.0, b.0),
+            Code::Cast(to, a) => operations::cast(self.kernel.instr(a).dtype, to, a),
+            Code::Reduce(..) | Code::Dot(..) => unreachable!("schedules declare reductions"),
+        }
+    }
+
+    fn load(&mut self, from: &Access, mask: Option<Val>, live: Live) -> String {
+        let (dtype, zero) = (from.dtype, format!("splat_{}(0)", lane_type(from.dtype)));
+        let whole = match self.step(&from.index) {
+            Some(0) => Some(format!("get_{dtype}({})", self.address(from, false))),
+            Some(1) => Some(format!("ld_{dtype}({}, {live})", self.address(from, false))),
+            _ => None,
+        };
+        let (buffer, index) = (self.c.buffer(from.buffer, dtype, false), self.lane_index(&from.index));
+        let wanted = mask.map_or_else(String::new, |mask| format!("if (v{}[l]) ", mask.0));
+        let by_lane = format!(
+            "({{ t_{dtype} part[W] = {{0}}; for (int l = 0; l < {live}; l++) {wanted}part[l] = {buffer}[{index}]; ld_{dtype}(part, W); }})"
+        );
+        match (whole, mask) {
+            (None, _) => by_lane,
+            (Some(whole), None) => whole,
+            (Some(whole), Some(mask)) if self.is_uniform(mask) => {
+                format!("{} ? {whole} : {zero}", self.condition(mask))
+            }
+            (Some(whole), Some(Val(mask))) => format!("all(v{mask}) ? {whole} : all(~v{mask}) ? {zero} : {by_lane}"),
+        }
+    }
+
+    pub fn store(&mut self, Store { to, value }: &Store, live: Live) {
+        let (dtype, address, v) = (to.dtype, self.address(to, true), value.0);
+        let stored = (0..self.kernel.extents.len()).filter(|&axis| to.index.uses_axis(axis));
+        let elements = self.kernel.size_of(&stored.collect::<Vec<_>>());
+        let may_stream = dtype == DType::F32
+            && live == Live::All
+            && elements.as_const().is_none_or(|elements| elements >= STREAMED_ELEMENTS)
+            && self.kernel.loads().all(|from| from.buffer != to.buffer);
+        let line = match self.step(&to.index) {
+            Some(0) => format!("st_{dtype}({address}, v{v}, 1);"),
+            Some(1) if may_stream => {
+                self.streams = true;
+                format!("stream_f32({address}, v{v}, {} >= {STREAMED_ELEMENTS});", self.c.size(&elements))
+            }
+            Some(1) => format!("st_{dtype}({address}, v{v}, {live});"),
+            _ => {
+                let (buffer, index) = (self.c.buffer(to.buffer, dtype, true), self.lane_index(&to.index));
+                format!(
+                    "{{ t_{dtype} part[W]; st_{dtype}(part, v{v}, W); for (int l = 0; l < {live}; l++) {buffer}[{index}] = part[l]; }}"
+                )
+            }
+        };
+        self.c.line(line);
+    }
+
+    /// The bytes of a vector that holds `val`.
+    pub fn vector_bytes(&self, val: Val) -> i64 {
+        self.lanes * self.kernel.instr(val).dtype.bytes().max(4) as i64
+    }
+}
