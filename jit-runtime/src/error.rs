@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Limit,
     /// A cached function called itself, or depends on something outside its key.
     Cache,
+    /// A plan's results differ from those of its graph run unfused.
+    Mismatch,
 }
 
 /// Any failure of this crate. Its message names the cause, and the caller's line where there is one.
@@ -63,6 +65,12 @@ impl Error {
     /// Blames a line, unless one is blamed already.
     pub(crate) fn at(mut self, location: &'static Location<'static>) -> Self {
         self.0.location.get_or_insert(location);
+        self
+    }
+
+    /// Blames no line.
+    pub(crate) fn unplaced(mut self) -> Self {
+        self.0.location = None;
         self
     }
 

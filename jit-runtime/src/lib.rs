@@ -41,6 +41,8 @@ pub mod cache;
 
 mod attributes;
 
+pub mod fusion;
+
 pub use attributes::{CacheKey, gpu_jit, graph_cache};
 pub use cache::outcome::{Computed, Outcome, Planned};
 pub use cpu::{set_threads, threads};

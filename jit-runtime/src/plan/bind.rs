@@ -18,7 +18,7 @@ use crate::tensor::{IntoTensorRef, Tensor, TensorRef};
 /// that ends it returns that. An execution that is refused writes nothing.
 #[must_use = "a binding does nothing until it is executed"]
 pub struct Binding<'a> {
-    bound: Bound<'a>,
+    pub(super) bound: Bound<'a>,
     error: Option<Error>,
 }
 
@@ -26,9 +26,9 @@ pub struct Binding<'a> {
 pub struct Bound<'a> {
     pub(super) plan: &'a Plan,
     /// The inputs, the outputs, and the caller's workspace.
-    tensors: Vec<Option<TensorRef<'a>>>,
+    pub(super) tensors: Vec<Option<TensorRef<'a>>>,
     /// By symbol.
-    scalars: SmallVec<[Option<i64>; 2]>,
+    pub(super) scalars: SmallVec<[Option<i64>; 2]>,
     stream: Option<RawStream>,
     /// Missing only while it is in use, or before the first use.
     session: Option<Box<Session>>,

@@ -4,6 +4,7 @@ mod argument;
 mod bind;
 mod check;
 mod choose;
+mod compare;
 mod derive;
 mod execute;
 mod explain;

@@ -178,7 +178,7 @@ impl TensorRef<'_> {
     }
 
     /// The bytes from its first element to its last, on the host.
-    fn span(&self, backend: &dyn Backend) -> Result<Cow<'_, [u8]>> {
+    pub(crate) fn span(&self, backend: &dyn Backend) -> Result<Cow<'_, [u8]>> {
         if self.layout.span == 0 {
             return Ok(Cow::Borrowed(&[]));
         }

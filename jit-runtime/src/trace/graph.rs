@@ -128,6 +128,11 @@ impl Graph {
         });
     }
 
+    /// The first mistake so far.
+    pub(crate) fn status(&self) -> Result<()> {
+        self.0.lock().status()
+    }
+
     pub(super) fn id(&self) -> GraphId {
         self.0.id
     }
@@ -148,8 +153,9 @@ impl Graph {
         Value::new(self.id(), self.0.lock().builder.ir.push(Op::Const(Scalar::Int(0)), Vec::new(), vec![ty], None))
     }
 
-    pub(super) fn fill(&self, value: Scalar, ty: Type) -> Result<Value> {
-        node(self.id(), Op::Const(value), &[], vec![ty])
+    /// A number as a value, which still takes the type of the tensor beside it.
+    pub(crate) fn number(&self, number: Operand) -> Value {
+        self.source("constant", || number.fitted(self.id(), &number.ty()?)).typing(Typing::Weak)
     }
 
     /// The index that the next input will have, for its symbols.

@@ -48,15 +48,19 @@ impl Operand {
             .collect()
     }
 
-    pub(super) fn number(self) -> Option<Scalar> {
+    pub(crate) fn number(self) -> Option<Scalar> {
         if let Kind::Number(number, _) = self.0 { Some(number) } else { None }
+    }
+
+    pub(crate) fn is_bool(self) -> bool {
+        matches!(self.0, Kind::Number(_, DType::Bool))
     }
 
     pub(super) fn is_weak(self) -> bool {
         !matches!(self.0, Kind::Value(value) if value.typing != Typing::Weak)
     }
 
-    pub(super) fn ty(self) -> Result<Type> {
+    pub(in crate::trace) fn ty(self) -> Result<Type> {
         match self.0 {
             Kind::Value(value) => value.ty(),
             Kind::Number(_, dtype) => Ok(Type::new(dtype, [])),
