@@ -61,7 +61,11 @@ pub(super) struct Recording {
 impl Definition {
     pub(super) fn new() -> Self {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
-        Self { serial: SERIALS.fetch_add(1, Ordering::Relaxed), recording: RefCell::default(), error: RefCell::default() }
+        Self {
+            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+            recording: RefCell::default(),
+            error: RefCell::default(),
+        }
     }
 
     pub(super) fn finish(self) -> Result<Recording> {
@@ -121,7 +125,9 @@ impl Definition {
             Some(Scalar::Int(int)) if number.is_bool() => (int != 0).to_string(),
             Some(Scalar::Int(int)) => format!("{int}_i64"),
             None => {
-                self.error.borrow_mut().get_or_insert(err!(Graph, "a constant must be a number").at(Location::caller()));
+                self.error
+                    .borrow_mut()
+                    .get_or_insert(err!(Graph, "a constant must be a number").at(Location::caller()));
                 String::new()
             }
         };
@@ -150,7 +156,10 @@ impl Recording {
         for call in &self.calls {
             values.push((call.action)(&replay, &values)?);
             // The line that the graph blames is in this crate, so the call is named instead.
-            replay.graph.status().map_err(|error| error.unplaced().context(format_args!("`t{} = {}`", values.len() - 1, call.source)))?;
+            replay
+                .graph
+                .status()
+                .map_err(|error| error.unplaced().context(format_args!("`t{} = {}`", values.len() - 1, call.source)))?;
         }
         Ok(self.outputs.iter().map(|index| values[*index]).collect())
     }

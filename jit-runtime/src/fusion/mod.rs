@@ -102,7 +102,9 @@ impl Fusion {
 #[gpu_jit(run, dynamic, capacity = 4096, crate = crate)]
 fn fusion(g: &Graph, fusion: &Fusion, tensors: &[&Tensor], scalars: &[Runtime<f64>]) -> Result<Vec<Value>> {
     let recording = &fusion.0.recording;
-    for (what, given, defined) in [("tensors", tensors.len(), recording.tensors), ("scalars", scalars.len(), recording.scalars)] {
+    for (what, given, defined) in
+        [("tensors", tensors.len(), recording.tensors), ("scalars", scalars.len(), recording.scalars)]
+    {
         if given != defined {
             return Err(err!(Argument, "it takes {defined} {what}, but was given {given}"));
         }

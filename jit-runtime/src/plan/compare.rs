@@ -51,11 +51,13 @@ impl Binding<'_> {
         self.workspace_size()?;
         let (bound, plan) = (&self.bound, self.bound.plan);
         let (ir, options) = (plan.ir(), &plan.0.build.options);
-        let lacks_closure = ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(custom) if custom.host.is_none()));
+        let lacks_closure =
+            ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(custom) if custom.host.is_none()));
         let reference = if lacks_closure { plan.device().clone() } else { Device::interpreter() };
         let unfused = |ir: Ir| bound.replay(&Plan::build(ir, Vec::new(), &reference, &Options::new().fusion(false))?);
 
-        let Some((place, difference)) = first_difference(&bound.replay(plan)?, &unfused(ir.clone())?, tolerance)? else {
+        let Some((place, difference)) = first_difference(&bound.replay(plan)?, &unfused(ir.clone())?, tolerance)?
+        else {
             return Ok(());
         };
         // Storing every value changes what fuses, so the fault may hide. The result that differed is blamed then.
@@ -83,10 +85,13 @@ impl Bound<'_> {
             let captured = captured.as_ref().filter(|_| plan.captured()[at].is_none()).map(Tensor::lend);
             inputs.extend(bound.as_ref().or(captured.as_ref()).map(|tensor| Ok((at, copy(tensor)?))).transpose()?);
         }
-        let mut binding = inputs.iter_mut().fold(plan.bind(), |binding, (at, tensor)| binding.input(Uid::input(*at), tensor));
+        let mut binding =
+            inputs.iter_mut().fold(plan.bind(), |binding, (at, tensor)| binding.input(Uid::input(*at), tensor));
         binding.bound.scalars.clone_from(&self.scalars);
         let mut results = binding.run()?;
-        results.extend(inputs.into_iter().filter(|(at, _)| plan.signature().inputs[*at].role == Role::State).map(|input| input.1));
+        results.extend(
+            inputs.into_iter().filter(|(at, _)| plan.signature().inputs[*at].role == Role::State).map(|input| input.1),
+        );
         Ok(results)
     }
 }
@@ -140,7 +145,8 @@ fn elements(tensor: &Tensor) -> Result<Vec<Scalar>> {
 fn first_difference(got: &[Tensor], expected: &[Tensor], tolerance: f64) -> Result<Option<(usize, String)>> {
     for (place, (got, expected)) in got.iter().zip(expected).enumerate() {
         let (got, expected) = (elements(got)?, elements(expected)?);
-        let magnitudes = expected.iter().map(|element| element.as_f64().abs()).filter(|magnitude| magnitude.is_finite());
+        let magnitudes =
+            expected.iter().map(|element| element.as_f64().abs()).filter(|magnitude| magnitude.is_finite());
         let mean = magnitudes.map(|magnitude| magnitude / expected.len() as f64).sum::<f64>();
         let agrees = |at: &usize| match (got[*at], expected[*at]) {
             (Scalar::Float(a), Scalar::Float(b)) if b.is_finite() => (a - b).abs() <= tolerance * (b.abs() + mean),
@@ -165,7 +171,8 @@ impl Plan {
         let (node, ty) = (ir.node(value), ir.ty(value));
         let step = self.steps().iter().position(|step| step.values.contains(&value));
         let step = step.map(|step| format!(" in step {step} ({})", self.steps()[step].chosen())).unwrap_or_default();
-        let error = err!(Mismatch, "`{}` ({value}: {ty}){step} disagrees with the reference at {difference}", node.op.name());
+        let error =
+            err!(Mismatch, "`{}` ({value}: {ty}){step} disagrees with the reference at {difference}", node.op.name());
         node.location.into_iter().fold(self.blame(error), Error::at)
     }
 }
