@@ -38,24 +38,40 @@ impl Repo {
 
     /// The path of whichever of these files the model has. One that is at hand needs no network.
     pub fn first_of(&self, files: &[&str]) -> Result<PathBuf> {
+        let (name, wanted) = (&self.name, files.join(" or "));
+        self.find(files)?.with_context(|| match self.cache {
+            Some(_) => format!("{name} is not a folder, and the hub has no model of that name with {wanted}"),
+            None => format!("the folder {name} has no {wanted}"),
+        })
+    }
+
+    /// The path of a file that the model need not have.
+    pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.find(&[file])
+    }
+
+    fn find(&self, files: &[&str]) -> Result<Option<PathBuf>> {
         for file in files {
             ensure!(is_plain(file), "{} names the file {file:?}, which is not a plain file name", self.name);
         }
-        let folder = match &self.cache {
-            None => Some(PathBuf::from(&self.name)),
-            Some(cache) => self.commit().map(|commit| cache.join("snapshots").join(commit)),
+        let Some(cache) = &self.cache else {
+            return Ok(files.iter().map(|file| Path::new(&self.name).join(file)).find(|path| path.is_file()));
         };
-        if let Some(path) = folder.and_then(|at| files.iter().map(|file| at.join(file)).find(|path| path.is_file())) {
-            return Ok(path);
+        let noted = |kind: &str, file: &str| Some(cache.join(kind).join(self.commit()?).join(file));
+        if let Some(path) = files.iter().filter_map(|file| noted("snapshots", file)).find(|path| path.is_file()) {
+            return Ok(Some(path));
         }
-        let Some(cache) = &self.cache else { bail!("the folder {} has no {}", self.name, files.join(" or ")) };
-        for file in files {
+        for file in files.iter().filter(|file| !noted(".no_exist", file).is_some_and(|note| note.exists())) {
             let fetched = self.download(cache, file);
             if let Some(path) = fetched.with_context(|| format!("cannot download {file} of {}", self.name))? {
-                return Ok(path);
+                return Ok(Some(path));
+            }
+            // The note spares the next run a request, so a cache that cannot take it loses nothing else.
+            if let Some(note) = noted(".no_exist", file) {
+                let _ = note.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&note, ""));
             }
         }
-        bail!("{} is not a folder, and the hub has no model of that name with {}", self.name, files.join(" or "))
+        Ok(None)
     }
 
     /// Reads a JSON file.

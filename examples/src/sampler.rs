@@ -10,11 +10,6 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Always the likeliest token.
-    pub fn greedy() -> Self {
-        Self::new(0.0, 1.0, 0)
-    }
-
     /// Draws from the fewest tokens whose probability reaches `top_p`. A temperature of 0 is greedy.
     pub fn new(temperature: f32, top_p: f32, seed: u64) -> Self {
         Self { temperature, top_p, random: Random::new(seed) }

@@ -1,0 +1,142 @@
+//! A conversation with SmolLM2, or any other Llama model.
+
+use std::io::{IsTerminal, Write, stdin, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use gpu_jit_examples::dialogue::{Dialogue, Message};
+use gpu_jit_examples::llama::Llama;
+use gpu_jit_examples::matrix::Format;
+use gpu_jit_examples::{Sampler, Source, built, finish};
+
+const DECODER: &str = "Decoder::forward";
+
+/// Chats with a Llama-architecture model (by default HuggingFaceTB/SmolLM2-135M-Instruct).
+#[derive(Parser)]
+#[command(name = "chat")]
+struct Args {
+    /// With none, each line of standard input is a turn of one conversation
+    prompt: Option<String>,
+    #[command(flatten)]
+    source: Source,
+    /// How the weights are stored
+    #[arg(long, default_value = "f32")]
+    weights: Format,
+    /// The most tokens in a reply
+    #[arg(long, default_value_t = 256)]
+    max_tokens: usize,
+    /// The most tokens in the conversation, up to the model's own limit
+    #[arg(long, default_value_t = 4096)]
+    context: usize,
+    /// The system message [default: the chat template's]
+    #[arg(long)]
+    system: Option<String>,
+    /// Always take the likeliest token
+    #[arg(long)]
+    greedy: bool,
+    /// Higher is more varied
+    #[arg(long, default_value_t = 0.7, conflicts_with = "greedy")]
+    temperature: f32,
+    /// Sample from the fewest tokens that have this probability together
+    #[arg(long, default_value_t = 0.9, conflicts_with = "greedy")]
+    top_p: f32,
+    /// The same seed gives the same replies
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print each reply as one line of JSON, with `prompt_ids`, `ids` and `text`
+    #[arg(long)]
+    json: bool,
+    /// Print the model's perplexity on this text, and do not chat
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    perplexity: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    finish(run(&Args::parse()))
+}
+
+fn run(args: &Args) -> Result<()> {
+    ensure!(args.temperature >= 0.0, "--temperature must be 0 or more");
+    ensure!(args.top_p > 0.0 && args.top_p <= 1.0, "--top-p must be over 0 and at most 1");
+    let checkpoint = Llama::open(&args.source)?;
+    let dialogue = Dialogue::load(&checkpoint)?;
+    let mut model = Llama::load(&checkpoint, args.weights, args.context)?;
+    if let Some(path) = &args.perplexity {
+        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        println!("{:.4}", model.perplexity(&dialogue.tokens(&text, true)?)?);
+        return Ok(());
+    }
+
+    let mut sampler = Sampler::new(if args.greedy { 0.0 } else { args.temperature }, args.top_p, args.seed);
+    let mut messages = Vec::from_iter(args.system.clone().map(|content| Message { role: "system", content }));
+    let mut turn = |content: String| -> Result<()> {
+        messages.push(Message { role: "user", content });
+        let content = reply(args, &mut model, &dialogue, &mut sampler, dialogue.prompt(&messages)?)?;
+        messages.push(Message { role: "assistant", content });
+        Ok(())
+    };
+    if let Some(prompt) = &args.prompt {
+        return turn(prompt.clone());
+    }
+    loop {
+        if stdin().is_terminal() {
+            eprint!("> ");
+        }
+        match stdin().lines().next().transpose()? {
+            Some(line) if line.trim().is_empty() => {}
+            Some(line) => turn(line)?,
+            None => return Ok(()),
+        }
+    }
+}
+
+/// Generates one reply, and prints it as it comes.
+fn reply(args: &Args, model: &mut Llama, dialogue: &Dialogue, sampler: &mut Sampler, mut tokens: Vec<u32>) -> Result<String> {
+    // A clock that stands still while a plan is built.
+    let start = Instant::now();
+    let building = || built(DECODER).map_or(Duration::ZERO, |cache| cache.build_time);
+    let built_before = building();
+    let clock = || start.elapsed().saturating_sub(building() - built_before).as_secs_f64();
+
+    let (prompt, mut shown) = (tokens.len(), 0);
+    let mut logits = model.logits(&tokens)?;
+    let (prefilled, mut decoded, mut text) = (clock(), 0, String::new());
+    while tokens.len() - prompt < args.max_tokens {
+        let token = sampler.pick(&logits);
+        tokens.push(token);
+        if dialogue.is_stop(token) {
+            break;
+        }
+        text = dialogue.text(&tokens[prompt..])?;
+        // A token may end in the middle of a character, which then waits for the next.
+        let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        if let Some(new) = whole.get(shown..).filter(|_| !args.json) {
+            write!(stdout(), "{new}").and_then(|()| stdout().flush())?;
+            shown = whole.len();
+        }
+        if tokens.len() - prompt == args.max_tokens || tokens.len() > model.context() {
+            break;
+        }
+        (logits, decoded) = (model.logits(&tokens)?, decoded + 1);
+    }
+    let rate = f64::from(decoded) / (clock() - prefilled);
+
+    let (prompt_ids, ids) = tokens.split_at(prompt);
+    if args.json {
+        writeln!(stdout(), "{}", serde_json::json!({ "prompt_ids": prompt_ids, "ids": ids, "text": text }))?;
+    } else {
+        writeln!(stdout(), "{}", text.get(shown..).unwrap_or_default())?;
+    }
+    if tokens.len() > model.context() {
+        eprintln!("warning: the reply stops at the end of the context of {} tokens", model.context());
+    }
+    let (count, plans) = (ids.len(), built(DECODER)?.misses);
+    eprintln!(
+        "[{prompt} prompt tokens in {prefilled:.2} s; {count} tokens at {rate:.1} a second; {plans} plans in {:.2} s]",
+        building().as_secs_f64()
+    );
+    Ok(text)
+}

@@ -1,0 +1,135 @@
+//! A model's settings, weights and tokenizer: from its files, or made up from a seed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpu_jit::Safetensors;
+use gpu_jit::prelude::*;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokenizers::Tokenizer;
+
+use crate::hub::read_json;
+use crate::{Random, Repo};
+
+/// The flags that every model example takes.
+#[derive(Clone, Default, clap::Args)]
+pub struct Source {
+    /// A name on the Hugging Face Hub, or a folder
+    #[arg(long, value_name = "NAME|FOLDER")]
+    pub model: Option<String>,
+    /// Make up weights of the real sizes from this seed, and download none
+    #[arg(long, value_name = "SEED")]
+    pub random: Option<u64>,
+    /// cpu, cuda, cuda:N or interpreter [default: CUDA if it works, else the CPU]
+    #[arg(long)]
+    pub device: Option<Device>,
+}
+
+impl Source {
+    /// The example's default model on this device, with real weights or those of a seed.
+    pub fn on(device: &Device, random: Option<u64>) -> Self {
+        Self { model: None, random, device: Some(device.clone()) }
+    }
+}
+
+/// An opened model.
+pub struct Checkpoint {
+    /// Where its tensors go.
+    pub device: Device,
+    /// Its files; `None` when the weights are random.
+    pub repo: Option<Repo>,
+    name: String,
+    config: serde_json::Value,
+    shards: Vec<Safetensors>,
+    seed: u64,
+}
+
+impl Checkpoint {
+    /// Opens the model that `source` names, or else `default`, whose `config.json` is `sizes`. Before any
+    /// weights are fetched, the setting `field` must be one of `accepted`.
+    pub fn open(source: &Source, (default, sizes): (&str, &str), field: &str, accepted: &[&str]) -> Result<Self> {
+        let name = source.model.as_deref().unwrap_or(default).to_owned();
+        let config: serde_json::Value = match (&source.model, source.random) {
+            (None, Some(_)) => serde_json::from_str(sizes)?,
+            _ => Repo::open(&name)?.json("config.json")?,
+        };
+        let found = [field, "model_type", "architecture"].iter().find_map(|field| config[field].as_str());
+        let (found, wanted) = (found.unwrap_or("unknown"), accepted.join(" or "));
+        ensure!(accepted.contains(&found), "{name} has the architecture {found}, and this example runs {wanted}");
+
+        let repo = source.random.is_none().then(|| Repo::open(&name)).transpose()?;
+        let shards = repo.as_ref().map(map_weights).transpose()?.unwrap_or_default();
+        let device = source.device.clone().unwrap_or_else(Device::best);
+        Ok(Self { device, repo, name, config, shards, seed: source.random.unwrap_or_default() })
+    }
+
+    /// Its `config.json`.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.config).with_context(|| format!("config.json of {}", self.name))
+    }
+
+    /// Whether its files have a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.shards.iter().any(|shard| shard.contains(name))
+    }
+
+    /// A tensor in the type that it is stored in, which must have this shape.
+    pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        if self.repo.is_none() {
+            let (mean, deviation) = match shape {
+                [_] if name.ends_with("weight") || name.ends_with("var") => (1.0, 0.1),
+                [_] => (0.0, 0.1),
+                _ => (0.0, (shape[1..].iter().product::<usize>() as f32).powf(-0.5)),
+            };
+            let values = Random::named(self.seed, name).normal(shape.iter().product(), mean, deviation);
+            return Ok(Tensor::from_slice(&values, shape, &self.device)?);
+        }
+        let shard = self.shards.iter().find(|shard| shard.contains(name));
+        let tensor = shard.with_context(|| format!("{} has no tensor {name}", self.name))?.get(name, &self.device)?;
+        let (model, dtype, found) = (&self.name, tensor.dtype(), tensor.shape());
+        ensure!(found == shape, "{name} of {model} has the shape {found:?}, but config.json implies {shape:?}");
+        ensure!(dtype.is_float(), "{name} of {model} is {dtype}: only unquantised checkpoints load");
+        Ok(tensor)
+    }
+
+    /// A tensor of this type and shape, marked constant so that plans may fold and pack it once.
+    pub fn weight(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        Ok(convert(self.stored(name, shape)?, dtype)?.constant())
+    }
+
+    /// Its tokenizer, which neither pads nor truncates; `None` when the weights are random.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let Some(repo) = &self.repo else { return Ok(None) };
+        let path = repo.file("tokenizer.json")?;
+        let mut tokenizer = Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        Ok(Some(tokenizer))
+    }
+}
+
+/// A tensor in this type: itself, if it has it.
+pub fn convert(tensor: Tensor, dtype: DType) -> gpu_jit::Result<Tensor> {
+    #[gpu_jit(run, dynamic)]
+    fn cast(g: &Graph, x: &Tensor, dtype: DType) -> Value {
+        g.input(x).to_dtype(dtype)
+    }
+    if tensor.dtype() == dtype { Ok(tensor) } else { cast(&tensor, dtype) }
+}
+
+/// Maps the one weights file, or each shard that the index names.
+fn map_weights(repo: &Repo) -> Result<Vec<Safetensors>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let first = repo.first_of(&["model.safetensors", "model.safetensors.index.json"])?;
+    let paths = if first.extension().is_some_and(|extension| extension == "json") {
+        let files: BTreeSet<_> = read_json::<Index>(&first)?.weight_map.into_values().collect();
+        files.iter().map(|file| repo.file(file)).collect::<Result<_>>()?
+    } else {
+        vec![first]
+    };
+    // SAFETY: the hub's cache replaces files and never rewrites them, and a user's are left alone while they run.
+    paths.iter().map(|path| Ok(unsafe { Safetensors::map(path) }?)).collect()
+}

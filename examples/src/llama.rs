@@ -1,0 +1,253 @@
+//! A Llama decoder, with its KV cache updated in place.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Result, bail, ensure};
+use gpu_jit::prelude::*;
+use serde::Deserialize;
+
+use crate::checkpoint::convert;
+use crate::matrix::{Format, Matrix};
+use crate::{Checkpoint, Source};
+
+const DEFAULT: (&str, &str) = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r#"{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 8192, "rope_theta": 100000, "tie_word_embeddings": true}"#,
+);
+
+/// The most tokens in one prefill, which bounds its workspace.
+const CHUNK: usize = 512;
+
+#[derive(CacheKey)]
+struct Linear {
+    weight: Matrix,
+    bias: Option<Tensor>,
+}
+
+#[derive(CacheKey)]
+struct Layer {
+    attention_norm: Tensor,
+    qkv: Linear,
+    output: Linear,
+    mlp_norm: Tensor,
+    gate_up: Linear,
+    down: Linear,
+}
+
+#[derive(CacheKey)]
+struct Decoder {
+    embedding: Matrix,
+    layers: Vec<Layer>,
+    norm: Tensor,
+    head: Linear,
+    /// The cosine and the sine of each position's angles.
+    rotary: [Tensor; 2],
+    heads: usize,
+    kv_heads: usize,
+    eps: f64,
+}
+
+impl Linear {
+    fn apply(&self, g: &Graph, x: Value) -> Value {
+        x.linear(self.weight.value(g, x.dtype()), self.bias.as_ref().map(|bias| g.input(bias)))
+    }
+}
+
+impl Decoder {
+    /// The logits after `ids`, which start at `position`. It has two plans: a dynamic axis of size 1 is
+    /// a class of its own, so one decodes a single token, and the other prefills any larger number.
+    #[gpu_jit(heur = [A, B], run)]
+    fn forward(&self, g: &Graph, ids: Dyn<&Tensor>, position: Runtime<usize>, kv: &mut [[Tensor; 2]]) -> Value {
+        let ids = g.input(&ids);
+        let (start, length) = (Dim::from(g.scalar(position)), ids.dim(0));
+        let [cos, sin] = self.rotary.each_ref().map(|table| g.input(table).narrow(0, start, length));
+        let rotate = |x: Value| {
+            let halves = x.chunk(2, -1);
+            Value::cat([halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin], -1)
+        };
+        let mut x = ids.embedding(self.embedding.value(g, self.norm.dtype())).unsqueeze(0);
+        for (layer, [keys, values]) in self.layers.iter().zip(kv.iter()) {
+            let qkv = layer.qkv.apply(g, x.rms_norm(g.input(&layer.attention_norm), self.eps));
+            let qkv = qkv.unflatten(-1, (self.heads + 2 * self.kv_heads, -1)).transpose(1, 2);
+            let qkv = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1);
+            let [keys, values] = [(keys, rotate(qkv[1])), (values, qkv[2])].map(|(cache, new)| {
+                let cache = g.input(cache);
+                g.update(cache.narrow(2, start, length), new);
+                cache.narrow(2, 0, start + length)
+            });
+            let mixed = rotate(qkv[0]).scaled_dot_product_attention(keys, values, Attention::new().causal_offset(start));
+            x += layer.output.apply(g, mixed.transpose(1, 2).flatten(2, 3));
+
+            let gate_up = layer.gate_up.apply(g, x.rms_norm(g.input(&layer.mlp_norm), self.eps)).chunk(2, -1);
+            x += layer.down.apply(g, gate_up[0].silu() * gate_up[1]);
+        }
+        let last = x.select(1, length - 1).rms_norm(g.input(&self.norm), self.eps);
+        self.head.apply(g, last).to_dtype(DType::F32)
+    }
+}
+
+/// A decoder, and the tokens that its KV cache holds.
+pub struct Llama {
+    decoder: Decoder,
+    kv: Vec<[Tensor; 2]>,
+    cached: Vec<u32>,
+    vocabulary: usize,
+}
+
+impl Llama {
+    /// The logits of the token after `tokens`. Only those that the KV cache lacks are computed.
+    pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let (count, context) = (tokens.len(), self.context());
+        ensure!(count <= context, "the prompt has {count} tokens, which is past the context of {context}");
+        let known = self.cached.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        self.cached.truncate(known.min(count.saturating_sub(1)));
+        let mut logits = None;
+        for chunk in tokens[self.cached.len()..].chunks(CHUNK) {
+            if let Some(token) = chunk.iter().find(|&&token| token as usize >= self.vocabulary) {
+                bail!("the token {token} is not in the model's vocabulary of {}", self.vocabulary);
+            }
+            let ids = Tensor::from_slice(chunk, [chunk.len()], self.decoder.norm.device())?;
+            logits = Some(self.decoder.forward(Dyn::new(&ids, [0]), Runtime(self.cached.len()), &mut self.kv)?);
+            self.cached.extend(chunk);
+        }
+        let Some(logits) = logits else { bail!("the prompt has no tokens") };
+        Ok(logits.to_vec()?)
+    }
+
+    /// The exponential of the mean surprise at each token but the first.
+    pub fn perplexity(&mut self, tokens: &[u32]) -> Result<f64> {
+        ensure!(tokens.len() > 1, "perplexity needs a text of at least two tokens");
+        // This refuses a text that is too long or has foreign tokens, before the slow part.
+        self.logits(tokens)?;
+        let mut surprise = 0.0;
+        for (place, &token) in tokens.iter().enumerate().skip(1) {
+            let logits = self.logits(&tokens[..place])?;
+            let relative = logits.iter().map(|logit| f64::from(logit - logits[token as usize]).exp());
+            surprise += relative.sum::<f64>().ln();
+        }
+        Ok((surprise / (tokens.len() - 1) as f64).exp())
+    }
+
+    /// The most tokens that the KV cache holds.
+    pub fn context(&self) -> usize {
+        self.decoder.rotary[0].shape()[0]
+    }
+
+    /// Opens a checkpoint for [`load`](Self::load).
+    pub fn open(source: &Source) -> Result<Checkpoint> {
+        Checkpoint::open(source, DEFAULT, "model_type", &["llama"])
+    }
+
+    /// Reads the weights into this format, and makes a KV cache for `context` tokens, or the model's limit if less.
+    pub fn load(checkpoint: &Checkpoint, format: Format, context: usize) -> Result<Self> {
+        let (config, device): (Config, _) = (checkpoint.config()?, &checkpoint.device);
+        let (width, wide, heads) = (config.hidden_size, config.intermediate_size, config.num_attention_heads);
+        let activation = config.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(activation == "silu", "the activation {activation} is not supported");
+        ensure!(heads > 0, "config.json has no attention heads");
+        let (kv_heads, head) = (config.num_key_value_heads.unwrap_or(heads), config.head_dim.unwrap_or(width / heads));
+        let context = context.min(config.max_position_embeddings);
+        // A GPU multiplies half types directly. A CPU widens them in any case.
+        let dtype = format.float().filter(|_| device.is_cuda()).unwrap_or(DType::F32);
+
+        let linear = |parts: &[(String, usize)], inputs, biased: bool, format| {
+            let read = |(name, rows): &(String, usize)| checkpoint.stored(&format!("{name}.weight"), &[*rows, inputs]);
+            let weight = Matrix::new(&parts.iter().map(read).collect::<Result<Vec<_>>>()?, format)?;
+            let mut bias = Vec::new();
+            for (name, rows) in parts.iter().filter(|_| biased) {
+                bias.extend(checkpoint.weight(&format!("{name}.bias"), &[*rows], DType::F32)?.to_vec::<f32>()?);
+            }
+            let bias = biased.then(|| convert(Tensor::from_slice(&bias, [bias.len()], device)?, dtype));
+            anyhow::Ok(Linear { weight, bias: bias.transpose()? })
+        };
+        let norm = |name: &str| anyhow::Ok(convert(checkpoint.stored(&format!("{name}.weight"), &[width])?, dtype)?);
+        let layer = |layer| {
+            let at = |name: &str| format!("model.layers.{layer}.{name}");
+            let qkv = [("q", heads), ("k", kv_heads), ("v", kv_heads)];
+            let qkv = qkv.map(|(name, heads)| (at(&format!("self_attn.{name}_proj")), heads * head));
+            let gate_up = [(at("mlp.gate_proj"), wide), (at("mlp.up_proj"), wide)];
+            anyhow::Ok(Layer {
+                attention_norm: norm(&at("input_layernorm"))?,
+                qkv: linear(&qkv, width, config.attention_bias, format)?,
+                output: linear(&[(at("self_attn.o_proj"), width)], heads * head, config.attention_bias, format)?,
+                mlp_norm: norm(&at("post_attention_layernorm"))?,
+                gate_up: linear(&gate_up, width, config.mlp_bias, format)?,
+                down: linear(&[(at("mlp.down_proj"), width)], wide, config.mlp_bias, format)?,
+            })
+        };
+        // Four bits cost far more accuracy here than anywhere else, so these tables keep eight, as in llama.cpp.
+        let table_format = if format == Format::Int4 { Format::Int8 } else { format };
+        let table = |name: &str| linear(&[(name.into(), config.vocab_size)], width, false, table_format);
+        let embedding = table("model.embed_tokens")?.weight;
+        let tied = Linear { weight: embedding.clone(), bias: None };
+
+        let frequencies = config.frequencies(head)?;
+        let rotary = |function: fn(f64) -> f64| {
+            let row = |position| frequencies.iter().map(move |frequency| function(position as f64 * frequency) as f32);
+            let values: Vec<f32> = (0..context).flat_map(row).collect();
+            convert(Tensor::from_slice(&values, [context, head / 2], device)?, dtype)
+        };
+        let decoder = Decoder {
+            embedding,
+            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            norm: norm("model.norm")?,
+            head: if config.tie_word_embeddings { tied } else { table("lm_head")? },
+            rotary: [rotary(f64::cos)?, rotary(f64::sin)?],
+            heads,
+            kv_heads,
+            eps: config.rms_norm_eps,
+        };
+        let cache = || Tensor::zeros([1, kv_heads, context, head], dtype, device);
+        let kv = decoder.layers.iter().map(|_| Ok([cache()?, cache()?])).collect::<Result<_>>()?;
+        Ok(Self { decoder, kv, cached: Vec::new(), vocabulary: config.vocab_size })
+    }
+}
+
+#[derive(Deserialize)]
+struct Config {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: usize,
+    rms_norm_eps: f64,
+    hidden_act: Option<String>,
+    rope_theta: Option<f64>,
+    /// Version 5 of transformers writes this in place of `rope_theta` and `rope_scaling`.
+    rope_parameters: Option<serde_json::Value>,
+    #[serde(default)]
+    rope_scaling: serde_json::Value,
+    #[serde(default)]
+    tie_word_embeddings: bool,
+    #[serde(default)]
+    attention_bias: bool,
+    #[serde(default)]
+    mlp_bias: bool,
+}
+
+impl Config {
+    /// The angle that each pair of a head turns by from one position to the next.
+    fn frequencies(&self, head: usize) -> Result<Vec<f64>> {
+        let rope = self.rope_parameters.as_ref().unwrap_or(&self.rope_scaling);
+        let number = |name| rope[name].as_f64().ok_or_else(|| anyhow::anyhow!("the rotary scaling has no {name}"));
+        let theta = number("rope_theta").ok().or(self.rope_theta).unwrap_or(1e4);
+        let scaled = |frequency: f64| match rope["rope_type"].as_str().or(rope["type"].as_str()) {
+            // Dynamic scaling starts only past the model's own limit.
+            None | Some("default" | "dynamic") => Ok(frequency),
+            Some("linear") => Ok(frequency / number("factor")?),
+            Some("llama3") => {
+                let turns = number("original_max_position_embeddings")? * frequency / TAU;
+                let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                Ok(frequency * (kept + (1.0 - kept) / number("factor")?))
+            }
+            Some(other) => bail!("the rotary scaling {other} is not supported"),
+        };
+        (0..head / 2).map(|pair| scaled(theta.powf(-2.0 * pair as f64 / head as f64))).collect()
+    }
+}
