@@ -8,11 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use gpu_jit_examples::dialogue::{Dialogue, Message};
-use gpu_jit_examples::llama::Llama;
+use gpu_jit_examples::llama::{DECODER, Llama};
 use gpu_jit_examples::matrix::Format;
 use gpu_jit_examples::{Sampler, Source, built, finish};
-
-const DECODER: &str = "Decoder::forward";
 
 /// Chats with a Llama-architecture model (by default HuggingFaceTB/SmolLM2-135M-Instruct).
 #[derive(Parser)]
@@ -94,7 +92,13 @@ fn run(args: &Args) -> Result<()> {
 }
 
 /// Generates one reply, and prints it as it comes.
-fn reply(args: &Args, model: &mut Llama, dialogue: &Dialogue, sampler: &mut Sampler, mut tokens: Vec<u32>) -> Result<String> {
+fn reply(
+    args: &Args,
+    model: &mut Llama,
+    dialogue: &Dialogue,
+    sampler: &mut Sampler,
+    mut tokens: Vec<u32>,
+) -> Result<String> {
     // A clock that stands still while a plan is built.
     let start = Instant::now();
     let building = || built(DECODER).map_or(Duration::ZERO, |cache| cache.build_time);

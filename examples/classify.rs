@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use clap::Parser;
 use gpu_jit::prelude::*;
-use gpu_jit_examples::resnet::{Config, ResNet};
+use gpu_jit_examples::resnet::{CLASSIFIER, Config, ResNet};
 use gpu_jit_examples::{Random, Repo, Source, finish, newest_plan};
 
 /// Classifies a picture with a timm ResNet-18 or ResNet-34 (by default timm/resnet18.a1_in1k).
@@ -71,8 +71,12 @@ fn run(args: &Args) -> Result<()> {
         let label = labels.as_ref().and_then(|labels| labels.get(class as usize)).map_or("", String::as_str);
         println!("{:6.2}%  {class:>4}  {label}", probability * 100.0);
     }
-    let plan = newest_plan("ResNet::classify")?;
-    eprintln!("{}: {} kernels, {cold:.1?} cold, {cached:.1?} cached", checkpoint.device.describe(), plan.kernel_count());
+    let plan = newest_plan(CLASSIFIER)?;
+    eprintln!(
+        "{}: {} kernels, {cold:.1?} cold, {cached:.1?} cached",
+        checkpoint.device.describe(),
+        plan.kernel_count()
+    );
     if args.plan {
         println!("\n{plan}");
     }

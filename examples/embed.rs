@@ -8,11 +8,9 @@ use std::time::Instant;
 use anyhow::{Error, Result, ensure};
 use clap::Parser;
 use gpu_jit::Module;
-use gpu_jit_examples::bert::{Batch, Bert};
+use gpu_jit_examples::bert::{Batch, Bert, ENCODER};
 use gpu_jit_examples::{Source, built, finish, newest_plan};
 use tokenizers::TruncationParams;
-
-const ENCODER: &str = "Bert::encode";
 
 /// Embeds texts with a BERT model (by default sentence-transformers/all-MiniLM-L6-v2), and prints their similarities.
 #[derive(Parser)]
@@ -56,7 +54,9 @@ fn run(args: &Args) -> Result<()> {
     }
     let tokens = |text: &String| -> Result<Vec<u32>> {
         // Random weights come with no tokenizer, so there each byte is a token.
-        let Some(tokenizer) = &tokenizer else { return Ok(text.bytes().take(model.context()).map(u32::from).collect()) };
+        let Some(tokenizer) = &tokenizer else {
+            return Ok(text.bytes().take(model.context()).map(u32::from).collect());
+        };
         let encoding = tokenizer.encode(text.as_str(), true).map_err(Error::from_boxed)?;
         if !encoding.get_overflowing().is_empty() {
             eprintln!("warning: a text is cut to the model's limit of {} tokens", model.context());

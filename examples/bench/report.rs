@@ -34,6 +34,7 @@ pub struct Row {
     pub peers_us: BTreeMap<String, f64>,
     /// The bytes of its inputs and outputs, which it must move.
     pub bytes: Option<usize>,
+    pub peak_anonymous_bytes: Option<usize>,
     pub targets: Vec<Verdict>,
 }
 
@@ -45,6 +46,14 @@ impl Row {
     pub fn with_peer(mut self, peer: &str, us: f64) -> Self {
         self.peers_us.insert(peer.into(), us);
         self
+    }
+
+    /// Adds the peak of anonymous memory, and judges it against the bytes of the weights and the KV cache.
+    pub fn with_memory(mut self, peak: usize, held: usize) -> Self {
+        let (megabytes, limit) = (peak as f64 / 1e6, 1.3 * held as f64 / 1e6 + 100.0);
+        let target = format!("memory ({megabytes:.0} MB) under {limit:.0} MB");
+        self.targets.push(Verdict { target, met: Some(megabytes <= limit) });
+        Self { peak_anonymous_bytes: Some(peak), ..self }
     }
 
     /// The fastest of these peers, or of all if none is named.
@@ -123,7 +132,8 @@ pub fn table(rows: &[Row]) -> String {
             targets.join("; "),
         ]);
     }
-    let widths: [usize; 6] = std::array::from_fn(|i| lines.iter().fold(0, |most, line| line[i].chars().count().max(most)));
+    let widths: [usize; 6] =
+        std::array::from_fn(|i| lines.iter().fold(0, |most, line| line[i].chars().count().max(most)));
     let is_figure = |column| (1..4).contains(&column);
     lines.insert(1, std::array::from_fn(|i| "-".repeat(widths[i] - 1) + if is_figure(i) { ":" } else { "-" }));
     let cell = |(i, text): (usize, &String)| match widths[i] {

@@ -15,7 +15,7 @@ Call = Callable[[], object]
 def arguments(description: str | None) -> argparse.Namespace:
     """Parses the command line, and keeps freed memory mapped so that no peer is timed on page faults."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("device", help="cpu, cuda or cuda:N")
     parser.add_argument("names", nargs="+", help="the benchmark's rows")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     if sys.platform == "linux":

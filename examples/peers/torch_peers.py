@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from common import Call, arguments, median, once, report
 
 ARGS = arguments(__doc__)
-GPU = ARGS.device == "cuda"
+GPU = ARGS.device != "cpu"
 
 
 def r(*shape: int, scale: float = 1.0) -> Tensor:
@@ -159,6 +159,8 @@ def measure(name: str) -> None:
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(ARGS.threads)
+    if ARGS.device.startswith("cuda:"):
+        torch.cuda.set_device(ARGS.device)
     torch.backends.cudnn.benchmark = True
     with tempfile.TemporaryDirectory() as empty:
         if "cold_build" in ARGS.names:

@@ -8,7 +8,11 @@ use serde::Deserialize;
 
 use crate::{Checkpoint, Source};
 
-const DEFAULT: (&str, &str) = (
+/// The name of the model's function in the registry of caches.
+pub const ENCODER: &str = "Bert::encode";
+
+/// The default model, and the sizes that random weights take.
+pub const DEFAULT: (&str, &str) = (
     "sentence-transformers/all-MiniLM-L6-v2",
     r#"{"model_type": "bert", "vocab_size": 30522, "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6, "num_attention_heads": 12, "max_position_embeddings": 512,

@@ -45,11 +45,14 @@ impl Dialogue {
 
         let template = match settings.get("chat_template") {
             Some(Value::String(template)) => Some(template.clone()),
-            Some(Value::Array(named)) => named.iter().find(|it| it["name"] == "default").and_then(|it| text(&it["template"])),
+            Some(Value::Array(named)) => {
+                named.iter().find(|it| it["name"] == "default").and_then(|it| text(&it["template"]))
+            }
             _ => repo.optional("chat_template.jinja")?.map(std::fs::read_to_string).transpose()?,
         };
         let ends = checkpoint.config::<Value>()?["eos_token_id"].take();
-        let mut stops: Vec<_> = ends.as_array().into_iter().flatten().chain([&ends]).filter_map(Value::as_u64).collect();
+        let mut stops: Vec<_> =
+            ends.as_array().into_iter().flatten().chain([&ends]).filter_map(Value::as_u64).collect();
         stops.extend(special.get("eos_token").and_then(|token| tokenizer.token_to_id(token)).map(u64::from));
         Ok(Self { tokenizer: Some(tokenizer), template, special, stops })
     }

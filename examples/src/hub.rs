@@ -25,7 +25,10 @@ impl Repo {
             return Ok(Self { name: name.into(), cache: None });
         }
         let parts: Vec<_> = name.split('/').collect();
-        ensure!(parts.len() <= 2 && parts.iter().all(|part| is_plain(part)), "{name} is neither a folder nor a hub name");
+        ensure!(
+            parts.len() <= 2 && parts.iter().all(|part| is_plain(part)),
+            "{name} is neither a folder nor a hub name"
+        );
         let hub = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
         let hub = hub.context("there is no home folder for the model cache: set HF_HOME")?;
         Ok(Self { name: name.into(), cache: Some(hub.join(format!("models--{}", parts.join("--")))) })
@@ -99,13 +102,14 @@ impl Repo {
         let mut renames = 0..5;
         let (commit, etag) = loop {
             let head = authorized(agent.head(&url)).config().max_redirects(0).build().call().context(url.clone())?;
-            let header = |name| Some(head.headers().get(name)?.to_str().ok()?.trim_start_matches("W/").replace('"', ""));
+            let header =
+                |name| Some(head.headers().get(name)?.to_str().ok()?.trim_start_matches("W/").replace('"', ""));
             let etag = header("x-linked-etag").or_else(|| header("etag"));
             match (head.status().as_u16(), header("x-repo-commit").zip(etag), header("location")) {
                 (404, ..) => return Ok(None),
                 (401 | 403, ..) => bail!("the hub has no such model, or it is private or gated and needs HF_TOKEN"),
-                (200..400, Some((commit, etag)), _) if is_plain(&commit) && is_plain(&etag) => break (commit, etag),
-                (300..400, _, Some(to)) if to.starts_with('/') && renames.next().is_some() => {
+                (200..=399, Some((commit, etag)), _) if is_plain(&commit) && is_plain(&etag) => break (commit, etag),
+                (300..=399, _, Some(to)) if to.starts_with('/') && renames.next().is_some() => {
                     url = format!("{endpoint}{to}");
                 }
                 _ => bail!("{url} answered {} and named no revision", head.status()),
@@ -146,12 +150,14 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// Writes a file that appears whole or not at all.
 fn write_whole(folder: &Path, name: &str, mut from: impl io::Read) -> Result<()> {
-    let mut partial = tempfile::Builder::new().suffix(".incomplete").make_in(folder, |path| fs::File::create_new(path))?;
+    let mut partial =
+        tempfile::Builder::new().suffix(".incomplete").make_in(folder, |path| fs::File::create_new(path))?;
     io::copy(&mut from, &mut partial)?;
     partial.persist(folder.join(name))?;
     Ok(())
 }
 
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, and builds in a fraction of the time")]
 fn agent() -> ureq::Agent {
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)

@@ -10,7 +10,11 @@ use crate::checkpoint::convert;
 use crate::matrix::{Format, Matrix};
 use crate::{Checkpoint, Source};
 
-const DEFAULT: (&str, &str) = (
+/// The name of the model's function in the registry of caches.
+pub const DECODER: &str = "Decoder::forward";
+
+/// The default model, and the sizes that random weights take.
+pub const DEFAULT: (&str, &str) = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     r#"{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
         "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5,
@@ -77,7 +81,8 @@ impl Decoder {
                 g.update(cache.narrow(2, start, length), new);
                 cache.narrow(2, 0, start + length)
             });
-            let mixed = rotate(qkv[0]).scaled_dot_product_attention(keys, values, Attention::new().causal_offset(start));
+            let mixed =
+                rotate(qkv[0]).scaled_dot_product_attention(keys, values, Attention::new().causal_offset(start));
             x += layer.output.apply(g, mixed.transpose(1, 2).flatten(2, 3));
 
             let gate_up = layer.gate_up.apply(g, x.rms_norm(g.input(&layer.mlp_norm), self.eps)).chunk(2, -1);

@@ -26,7 +26,8 @@ impl Preprocess {
         let centre = image.crop_imm((image.width() - side) / 2, (image.height() - side) / 2, side, side);
         let [_, height, width] = self.input_size.map(|size| size as u32);
         let pixels = centre.resize_exact(width, height, FilterType::CatmullRom).into_rgb8();
-        let plane = |c: usize| pixels.pixels().map(move |pixel| (f32::from(pixel[c]) / 255.0 - self.mean[c]) / self.std[c]);
+        let plane =
+            |c: usize| pixels.pixels().map(move |pixel| (f32::from(pixel[c]) / 255.0 - self.mean[c]) / self.std[c]);
         Ok((0..3).flat_map(plane).collect())
     }
 }

@@ -7,7 +7,11 @@ use serde::Deserialize;
 use crate::picture::Preprocess;
 use crate::{Checkpoint, Source};
 
-const DEFAULT: (&str, &str) = (
+/// The name of the model's function in the registry of caches.
+pub const CLASSIFIER: &str = "ResNet::classify";
+
+/// The default model, and the sizes that random weights take.
+pub const DEFAULT: (&str, &str) = (
     "timm/resnet18.a1_in1k",
     r#"{"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg":
         {"input_size": [3, 224, 224], "crop_pct": 0.95, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}}"#,
@@ -100,7 +104,8 @@ impl ResNet {
                 inputs = outputs;
             }
         }
-        let (weight, bias) = (read("fc.weight", &[config.num_classes, inputs])?, read("fc.bias", &[config.num_classes])?);
+        let (weight, bias) =
+            (read("fc.weight", &[config.num_classes, inputs])?, read("fc.bias", &[config.num_classes])?);
         Ok(Self { stem: pair("conv1", "bn1", [64, 3, 7], 2)?, blocks, weight, bias })
     }
 }

@@ -1,0 +1,143 @@
+//! The benchmark: each row is checked and timed in a process of its own, and then the peers run.
+
+mod expected;
+mod host;
+mod models;
+mod peers;
+mod report;
+mod rows;
+mod timing;
+mod workloads;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use gpu_jit::{Device, Plan};
+use gpu_jit_examples::finish;
+
+use crate::report::{Row, Target, duration};
+use crate::rows::Entry;
+
+/// Times gpu-jit and its peers on the same work, and says which targets are met.
+#[derive(Parser)]
+#[command(name = "bench")]
+struct Args {
+    /// cpu, cuda or cuda:N
+    device: Device,
+    /// Rows, or the starts of their names, or the groups `memory`, `workloads` and `models` [default: all]
+    names: Vec<String>,
+    /// List the rows, and run nothing
+    #[arg(long)]
+    list: bool,
+    /// Time only gpu-jit
+    #[arg(long)]
+    no_peers: bool,
+    /// Print an array of rows, and no table
+    #[arg(long)]
+    json: bool,
+    /// Print each row's plan, on standard error
+    #[arg(long)]
+    plan: bool,
+    /// Print the time of each step of each row's plan, on standard error
+    #[arg(long)]
+    profile: bool,
+    /// Print each row's generated code, on standard error
+    #[arg(long)]
+    source: bool,
+    /// Time each candidate of the fifteen workloads, and keep the fastest
+    #[arg(long)]
+    autotune: bool,
+    /// Give the models weights from this seed, and download none
+    #[arg(long, value_name = "SEED")]
+    random: Option<u64>,
+    /// The Python that has the peers' packages
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    /// Measure this one row in this process
+    #[arg(long, hide = true)]
+    row: Option<String>,
+}
+
+impl Args {
+    /// Prints what the flags ask for, but for the profile.
+    fn show(&self, plan: &Plan) {
+        match (self.plan, self.autotune) {
+            (true, true) => eprintln!("{plan:#}"),
+            (true, false) => eprintln!("{plan}"),
+            (false, _) => {}
+        }
+        if self.source {
+            eprintln!("{}", plan.module().source());
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    finish(run(&Args::parse()))
+}
+
+fn run(args: &Args) -> Result<()> {
+    let all = rows::all(args.device.is_cuda());
+    if let Some(name) = &args.row {
+        let entry = all.iter().find(|entry| entry.name == *name).with_context(|| format!("there is no row {name}"))?;
+        println!("{}", serde_json::to_string(&(entry.measure)(args).with_context(|| name.clone())?)?);
+        return Ok(());
+    }
+    let chosen = rows::choose(&all, &args.names)?;
+    if args.list {
+        chosen.iter().for_each(|entry| println!("{}", entry.name));
+        return Ok(());
+    }
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this is a debug build, so its times mean little: add --release");
+    }
+
+    let (mut measured, mut failed) = (Vec::new(), Vec::new());
+    for entry in chosen {
+        match measure_apart(entry)? {
+            Some(row) => measured.push((entry, row)),
+            None => failed.push(entry.name.as_str()),
+        }
+    }
+    if !args.no_peers {
+        peers::run(args, &mut measured)?;
+    }
+    let ceiling = match measured.iter().find(|(entry, _)| entry.name == all[0].name) {
+        Some((_, copy)) => copy.top_bandwidth(),
+        None if measured.iter().all(|(_, row)| row.bytes.is_none()) => None,
+        None => measure_apart(&all[0])?.and_then(|copy| copy.top_bandwidth()),
+    };
+    measured.iter_mut().for_each(|(entry, row)| row.judge(&entry.targets, ceiling));
+
+    let bound: Vec<_> = measured.iter().filter(|(entry, _)| entry.is_in("memory")).map(|(_, row)| row).collect();
+    let whole = bound.len() == all.iter().filter(|entry| entry.is_in("memory")).count();
+    let mean = (whole && !args.json && !args.device.is_cuda()).then(|| Row::mean(&bound));
+    let mut rows: Vec<_> = measured.into_iter().map(|(_, row)| row).collect();
+    if let Some(mut mean) = mean {
+        mean.judge(&[Target::Speedup(1.5, &[])], None);
+        rows.push(Row { name: "memory, geometric mean".into(), ..mean });
+    }
+    if args.json {
+        println!("{}", serde_json::to_string_pretty(&rows)?);
+    } else {
+        println!("{}\n\n{}", args.device.describe(), report::table(&rows).trim_end());
+    }
+    ensure!(failed.is_empty(), "these rows failed: {}", failed.join(", "));
+    Ok(())
+}
+
+/// Measures a row in a new process, which shares no memory, plans or settings with another's. `None` if it fails.
+fn measure_apart(entry: &Entry) -> Result<Option<Row>> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--row", &entry.name]).args(std::env::args_os().skip(1)).envs(entry.variable);
+    let output = command.stderr(Stdio::inherit()).output().context("the benchmark cannot start itself")?;
+    if !output.status.success() {
+        eprintln!("{}: failed ({})", entry.name, output.status);
+        return Ok(None);
+    }
+    let row = Row { name: entry.name.clone(), ..serde_json::from_slice(&output.stdout)? };
+    eprintln!("{}: {}", row.name, duration(row.ours_us));
+    Ok(Some(row))
+}

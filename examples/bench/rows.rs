@@ -1,0 +1,113 @@
+//! Every row of the benchmark: how it is measured, who it is compared with, and its targets.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use gpu_jit_examples::matrix::Format;
+
+use crate::peers::Peer;
+use crate::report::Target::{Ceiling, Over, Speedup, Within};
+use crate::report::{Row, Target};
+use crate::{Args, host, models, workloads};
+
+const COMPILED: &[&str] = &["torch.compile"];
+const TORCH_AND_ONNX: &[&str] = &["eager", "torch.compile", "onnxruntime"];
+const WITHIN_3_PERCENT: f64 = 1.0 / 1.03;
+
+type Measure = Box<dyn Fn(&Args) -> Result<Row>>;
+
+/// A row, before it is measured.
+pub struct Entry {
+    pub name: String,
+    pub measure: Measure,
+    pub targets: Vec<Target>,
+    pub peers: Vec<Peer>,
+    /// The row that the peers run for it.
+    pub peer_row: String,
+    /// An environment variable of its process.
+    pub variable: Option<(&'static str, &'static str)>,
+    groups: &'static [&'static str],
+}
+
+impl Entry {
+    fn new(name: &str, targets: &[Target], peers: &[Peer], measure: impl Fn(&Args) -> Result<Row> + 'static) -> Self {
+        let (name, peer_row, targets, peers) = (name.into(), name.into(), targets.into(), peers.into());
+        Self { name, measure: Box::new(measure), targets, peers, peer_row, variable: None, groups: &[] }
+    }
+
+    pub fn is_in(&self, group: &str) -> bool {
+        self.groups.contains(&group)
+    }
+}
+
+/// The rows for a GPU or for the CPU. The first is `copy`.
+pub fn all(gpu: bool) -> Vec<Entry> {
+    let mut entries: Vec<_> = workloads::NAMES.iter().map(|name| workload(name, gpu)).collect();
+    if gpu {
+        for name in ["conv_bias_relu", "attention", "llama_prefill", "llama_decode"] {
+            let (own, variable) = (format!("{name}_no_cudnn"), Some(("GPU_JIT_CUDNN", "0")));
+            entries.push(Entry { name: own, variable, targets: Vec::new(), groups: &[], ..workload(name, gpu) });
+        }
+        let peers = [Peer::Torch, Peer::CudnnFrontend];
+        entries.push(Entry::new("host_launch", &[Over(1.0, host::RAW_LAUNCH)], &peers, host::launch));
+    }
+    entries.push(Entry::new("cold_build", if gpu { &[Within(2e5)] } else { &[] }, &[Peer::Torch], host::cold_build));
+    for mut entry in model_rows() {
+        // The models' peers run on the CPU.
+        if gpu && !entry.peers.is_empty() {
+            (entry.targets, entry.peers) = Default::default();
+        }
+        entries.push(Entry { groups: &["models"], ..entry });
+    }
+    entries
+}
+
+fn workload(name: &'static str, gpu: bool) -> Entry {
+    let memory_bound = workloads::MEMORY_BOUND.contains(&name);
+    let targets: &[Target] = match (name, gpu) {
+        ("copy", _) | ("llama_prefill" | "llama_decode", false) => &[],
+        (_, false) => &[Speedup(1.0, &[])],
+        ("softmax", true) => &[Ceiling(0.93), Speedup(1.2, COMPILED)],
+        ("softmax_wide", true) => &[Ceiling(0.75), Speedup(1.35, COMPILED)],
+        ("llama_decode", true) => &[Speedup(1.1, COMPILED)],
+        (_, true) if memory_bound => &[Ceiling(0.93), Speedup(WITHIN_3_PERCENT, COMPILED)],
+        (_, true) => &[Speedup(WITHIN_3_PERCENT, &[])],
+    };
+    let groups: &[&str] = if memory_bound { &["workloads", "memory"] } else { &["workloads"] };
+    Entry { groups, ..Entry::new(name, targets, &[Peer::Torch], move |args| workloads::measure(args, name)) }
+}
+
+fn model_rows() -> Vec<Entry> {
+    let (faster, cold) = (Speedup(1.1, TORCH_AND_ONNX), [Speedup(5.0, COMPILED)]);
+    let minilm = |(batch, tokens)| {
+        let (targets, peers) = ([faster, Speedup(2.0, &["candle"])], [Peer::MiniLm, Peer::Candle]);
+        Entry::new(&format!("minilm_{batch}x{tokens}"), &targets, &peers, move |args| {
+            models::minilm(args, batch, tokens)
+        })
+    };
+    let mut entries = vec![
+        minilm((1, 16)),
+        minilm((8, 128)),
+        Entry::new("minilm_dynamic", &[Speedup(1.0 / 1.15, &[models::STATIC])], &[], models::minilm_dynamic),
+        Entry::new("minilm_cold_start", &cold, &[Peer::MiniLm], models::minilm_cold_start),
+        Entry::new("minilm_warm_start", &[Within(5e4)], &[], models::minilm_warm_start),
+        Entry::new("resnet18", &[faster], &[Peer::ResNet], models::resnet18),
+        Entry::new("resnet18_cold_start", &cold, &[Peer::ResNet], models::resnet18_cold_start),
+    ];
+    entries.extend(Format::value_variants().iter().map(|&format| {
+        let name = format!("smollm2_{format:?}").to_lowercase();
+        Entry::new(&name, &[Speedup(1.0, &[])], &[Peer::LlamaCpp], move |args| models::smollm2(args, format))
+    }));
+    entries
+}
+
+/// The rows that these words name: a row, else a group, else the start of some rows' names. With no words, all.
+pub fn choose<'a>(all: &'a [Entry], words: &[String]) -> Result<Vec<&'a Entry>> {
+    let names = |word: &String, entry: &Entry| match all.iter().any(|entry| entry.name == *word) {
+        true => entry.name == *word,
+        false => entry.is_in(word) || entry.name.starts_with(word),
+    };
+    for word in words {
+        ensure!(all.iter().any(|entry| names(word, entry)), "there is no row {word} on this device: --list names them");
+    }
+    Ok(all.iter().filter(|entry| words.is_empty() || words.iter().any(|word| names(word, entry))).collect())
+}
