@@ -37,7 +37,7 @@ impl Binding<'_> {
         let tolerance = |value| match plan.ir().ty(ValueId(value)).dtype {
             DType::BF16 => 5e-2,
             DType::F16 => 1e-2,
-            DType::F32 if plan.0.build.options.tf32 => 1e-2,
+            DType::F32 if plan.0.module.build.options.tf32 => 1e-2,
             DType::F32 => 1e-4,
             _ => 1e-9,
         };
@@ -50,7 +50,7 @@ impl Binding<'_> {
         // This checks the inputs and scalars.
         self.workspace_size()?;
         let (bound, plan) = (&self.bound, self.bound.plan);
-        let (ir, options) = (plan.ir(), &plan.0.build.options);
+        let (ir, options) = (plan.ir(), &plan.0.module.build.options);
         let lacks_closure =
             ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(custom) if custom.host.is_none()));
         let reference = if lacks_closure { plan.device().clone() } else { Device::interpreter() };
