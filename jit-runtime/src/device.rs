@@ -5,12 +5,14 @@ use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use cudarc::driver::CudaStream;
+
 use crate::ambient::warn;
 use crate::backend::{Backend, RawStream};
-use crate::cpu;
 use crate::error::{Error, Result, err};
 use crate::layout::DeviceId;
 use crate::sync::lock;
+use crate::{cpu, cuda};
 
 /// Where tensors live and plans run. It is one word, and handles to the same device are equal.
 ///
@@ -45,15 +47,32 @@ impl Device {
 
     /// The GPU of this index. The error names the library or the device that is missing.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        static GPUS: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        Self::open_gpu(ordinal, None)
+    }
+
+    /// The GPU of a cudarc stream, with all its work in that context and on that stream, so that it is in
+    /// order with the caller's own. A GPU is one device in a process, and keeps the stream for good: call
+    /// this before anything else opens it. Later, [`Device::cuda`] gives the same device.
+    pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
+        let device = Self::open_gpu(stream.context().ordinal(), Some(stream))?;
+        if device.backend().stream().0 != stream.cu_stream() as usize {
+            return Err(err!(Argument, "{device} is open on another stream already: name yours when a plan executes"));
+        }
+        Ok(device)
+    }
+
+    fn open_gpu(ordinal: usize, stream: Option<&Arc<CudaStream>>) -> Result<Self> {
+        static GPUS: Mutex<Vec<(Device, Option<Arc<CudaStream>>)>> = Mutex::new(Vec::new());
         let id = DeviceId::Cuda(ordinal.try_into().map_err(|_| err!(Unavailable, "there is no GPU {ordinal}"))?);
         let mut gpus = lock(&GPUS);
-        if let Some(known) = gpus.iter().find(|gpu| gpu.id() == id) {
+        if let Some((known, _)) = gpus.iter().find(|(gpu, _)| gpu.id() == id) {
             return Ok(known.clone());
         }
-        let backend = Err(err!(Unavailable, "this build has no CUDA back end"))?;
+        let callers = stream.map(|stream| (stream.context().cu_ctx() as usize, stream.cu_stream() as usize));
+        // SAFETY: `GPUS` holds the stream for good, and the stream its context.
+        let backend = unsafe { cuda::backend(ordinal, callers) }?;
         let gpu = Self(Box::leak(Box::new(Opened { id, backend })));
-        gpus.push(gpu.clone());
+        gpus.push((gpu.clone(), stream.cloned()));
         Ok(gpu)
     }
 
@@ -64,7 +83,11 @@ impl Device {
             let name = std::env::var("GPU_JIT_DEVICE").ok().filter(|name| !name.is_empty())?;
             name.parse().map_err(|error| warn(format_args!("GPU_JIT_DEVICE is ignored: {error}"))).ok()
         };
-        BEST.get_or_init(|| named().or_else(|| Self::cuda(0).ok()).unwrap_or_else(Self::cpu)).clone()
+        let gpu = || {
+            let gpu = Self::cuda(0).ok()?;
+            cuda::can_compile().map_err(|error| warn(format_args!("the GPU is not used: {error}"))).ok().map(|()| gpu)
+        };
+        BEST.get_or_init(|| named().or_else(gpu).unwrap_or_else(Self::cpu)).clone()
     }
 
     /// Whether this is a GPU.

@@ -27,6 +27,8 @@ mod backend;
 
 mod cpu;
 
+mod cuda;
+
 mod device;
 
 mod tensor;

@@ -9,7 +9,7 @@ use libloading::Library;
 use super::pool;
 use super::target::Target;
 use crate::error::{Result, err};
-use crate::module::{Artifact, Source};
+use crate::module::{Artifact, Source, balance, in_parallel};
 
 /// No contraction: a value that a later pass computes again must have the same bits. Integers wrap.
 const FLAGS: [&str; 10] = [
@@ -68,25 +68,8 @@ impl Toolchain {
     /// Builds the functions in a few parallel runs, each after `prelude`.
     pub fn compile(&self, prelude: &str, sources: &[Source]) -> Result<Vec<Artifact>> {
         let bytes: usize = sources.iter().map(|source| source.text.len()).sum();
-        let runs = bytes.div_ceil(BYTES_A_RUN).min(pool::threads()).min(sources.len());
-        let mut groups = vec![(0, Vec::new()); runs];
-        let mut longest_first: Vec<_> = sources.iter().collect();
-        longest_first.sort_by_key(|source| std::cmp::Reverse(source.text.len()));
-        for source in longest_first {
-            if let Some((size, group)) = groups.iter_mut().min_by_key(|(size, _)| *size) {
-                *size += source.text.len();
-                group.push(source);
-            }
-        }
-        std::thread::scope(|scope| {
-            let start = |group| std::thread::Builder::new().spawn_scoped(scope, move || self.run(prelude, group));
-            let runs: Vec<_> = groups.iter().map(|(_, group)| start(group)).collect();
-            let finish = |run: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| {
-                let run = run.map_err(|error| err!(Compile, "cannot start a thread for the C compiler: {error}"))?;
-                run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
-            runs.into_iter().map(finish).collect()
-        })
+        let runs = bytes.div_ceil(BYTES_A_RUN).min(pool::threads());
+        in_parallel(&balance(sources.iter().collect(), runs), |group| self.run(prelude, group))
     }
 
     fn run(&self, prelude: &str, group: &[&Source]) -> Result<Artifact> {

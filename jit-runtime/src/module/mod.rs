@@ -1,5 +1,6 @@
 //! Compiled code and its manifest, in memory and on disk.
 
+mod batch;
 mod build;
 mod call;
 mod color;
@@ -8,6 +9,7 @@ mod disk;
 mod folder;
 mod manifest;
 
+pub(crate) use batch::{balance, in_parallel};
 pub(crate) use build::Build;
 pub use build::{Candidate, Step};
 pub(crate) use call::*;

@@ -14,7 +14,7 @@ use crate::graph::{Input, Ir, Port, file};
 use crate::module::{self, Build, Call, Folder, Prototype, Step};
 use crate::options::Options;
 use crate::tensor::{Safetensors, Tensor};
-use crate::{cpu, cpu as cuda};
+use crate::{cpu, cuda};
 
 /// A graph with its compiled code for one target. On disk it is a folder. It runs nothing until it is loaded.
 ///

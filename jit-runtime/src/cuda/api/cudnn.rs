@@ -1,0 +1,261 @@
+//! cuDNN's backend API. The constants are those of `cudnn_graph.h`: cudarc's would make a program
+//! that links CUDA, as candle does, link cuDNN too.
+
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use once_cell::sync::Lazy;
+
+use super::driver::call;
+use super::library::{Wanted, functions};
+use crate::error::{Result, err};
+
+functions! {
+    /// `libcudnn`. A handle, and a plan, serve one thread at a time.
+    Cudnn {
+        cudnnGetVersion() -> usize;
+        cudnnGetLastErrorString(*mut u8, usize);
+        cudnnCreate(*mut usize) -> i32;
+        cudnnSetStream(usize, usize) -> i32;
+        cudnnBackendCreateDescriptor(u32, *mut usize) -> i32;
+        cudnnBackendDestroyDescriptor(usize) -> i32;
+        cudnnBackendSetAttribute(usize, u32, u32, i64, *const c_void) -> i32;
+        cudnnBackendGetAttribute(usize, u32, u32, i64, *mut i64, *mut c_void) -> i32;
+        cudnnBackendFinalize(usize) -> i32;
+        cudnnBackendExecute(usize, usize, usize) -> i32;
+    }
+}
+
+/// Declares constants that have these names in the header, after `CUDNN_`.
+macro_rules! constants {
+    ($($name:ident = $value:literal,)*) => { $(pub(in crate::cuda) const $name: u32 = $value;)* };
+}
+
+constants! {
+    BACKEND_POINTWISE_DESCRIPTOR = 0,
+    BACKEND_CONVOLUTION_DESCRIPTOR = 1,
+    BACKEND_ENGINE_DESCRIPTOR = 2,
+    BACKEND_ENGINECFG_DESCRIPTOR = 3,
+    BACKEND_ENGINEHEUR_DESCRIPTOR = 4,
+    BACKEND_EXECUTION_PLAN_DESCRIPTOR = 5,
+    BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR = 10,
+    BACKEND_OPERATION_POINTWISE_DESCRIPTOR = 13,
+    BACKEND_OPERATIONGRAPH_DESCRIPTOR = 15,
+    BACKEND_VARIANT_PACK_DESCRIPTOR = 16,
+    BACKEND_TENSOR_DESCRIPTOR = 17,
+    BACKEND_MATMUL_DESCRIPTOR = 18,
+    BACKEND_OPERATION_MATMUL_DESCRIPTOR = 19,
+    BACKEND_REDUCTION_DESCRIPTOR = 21,
+    BACKEND_OPERATION_REDUCTION_DESCRIPTOR = 22,
+
+    ATTR_POINTWISE_MODE = 0,
+    ATTR_POINTWISE_MATH_PREC = 1,
+    ATTR_POINTWISE_NAN_PROPAGATION = 2,
+    ATTR_POINTWISE_AXIS = 9,
+    ATTR_CONVOLUTION_COMP_TYPE = 100,
+    ATTR_CONVOLUTION_CONV_MODE = 101,
+    ATTR_CONVOLUTION_DILATIONS = 102,
+    ATTR_CONVOLUTION_FILTER_STRIDES = 103,
+    ATTR_CONVOLUTION_POST_PADDINGS = 104,
+    ATTR_CONVOLUTION_PRE_PADDINGS = 105,
+    ATTR_CONVOLUTION_SPATIAL_DIMS = 106,
+    ATTR_ENGINEHEUR_MODE = 200,
+    ATTR_ENGINEHEUR_OPERATION_GRAPH = 201,
+    ATTR_ENGINEHEUR_RESULTS = 202,
+    ATTR_ENGINECFG_ENGINE = 300,
+    ATTR_EXECUTION_PLAN_HANDLE = 400,
+    ATTR_EXECUTION_PLAN_ENGINE_CONFIG = 401,
+    ATTR_EXECUTION_PLAN_WORKSPACE_SIZE = 402,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA = 700,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_BETA = 701,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC = 702,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_W = 703,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_X = 704,
+    ATTR_OPERATION_CONVOLUTION_FORWARD_Y = 705,
+    ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR = 750,
+    ATTR_OPERATION_POINTWISE_XDESC = 751,
+    ATTR_OPERATION_POINTWISE_BDESC = 752,
+    ATTR_OPERATION_POINTWISE_YDESC = 753,
+    ATTR_OPERATION_POINTWISE_TDESC = 758,
+    ATTR_OPERATIONGRAPH_HANDLE = 800,
+    ATTR_OPERATIONGRAPH_OPS = 801,
+    ATTR_TENSOR_BYTE_ALIGNMENT = 900,
+    ATTR_TENSOR_DATA_TYPE = 901,
+    ATTR_TENSOR_DIMENSIONS = 902,
+    ATTR_TENSOR_STRIDES = 903,
+    ATTR_TENSOR_UNIQUE_ID = 906,
+    ATTR_TENSOR_IS_VIRTUAL = 907,
+    ATTR_TENSOR_IS_BY_VALUE = 908,
+    ATTR_VARIANT_PACK_UNIQUE_IDS = 1000,
+    ATTR_VARIANT_PACK_DATA_POINTERS = 1001,
+    ATTR_VARIANT_PACK_WORKSPACE = 1003,
+    ATTR_ENGINE_GLOBAL_INDEX = 1301,
+    ATTR_ENGINE_NUMERICAL_NOTE = 1303,
+    ATTR_MATMUL_COMP_TYPE = 1500,
+    ATTR_OPERATION_MATMUL_ADESC = 1520,
+    ATTR_OPERATION_MATMUL_BDESC = 1521,
+    ATTR_OPERATION_MATMUL_CDESC = 1522,
+    ATTR_OPERATION_MATMUL_DESC = 1523,
+    ATTR_REDUCTION_OPERATOR = 1600,
+    ATTR_REDUCTION_COMP_TYPE = 1601,
+    ATTR_OPERATION_REDUCTION_XDESC = 1610,
+    ATTR_OPERATION_REDUCTION_YDESC = 1611,
+    ATTR_OPERATION_REDUCTION_DESC = 1612,
+
+    TYPE_HANDLE = 0,
+    TYPE_DATA_TYPE = 1,
+    TYPE_BOOLEAN = 2,
+    TYPE_INT64 = 3,
+    TYPE_FLOAT = 4,
+    TYPE_VOID_PTR = 6,
+    TYPE_CONVOLUTION_MODE = 7,
+    TYPE_HEUR_MODE = 8,
+    TYPE_NAN_PROPOGATION = 10,
+    TYPE_NUMERICAL_NOTE = 11,
+    TYPE_POINTWISE_MODE = 14,
+    TYPE_BACKEND_DESCRIPTOR = 15,
+    TYPE_REDUCTION_OPERATOR_TYPE = 18,
+
+    DATA_FLOAT = 0,
+    DATA_HALF = 2,
+    DATA_INT32 = 4,
+    DATA_BFLOAT16 = 9,
+    DATA_BOOLEAN = 11,
+    PROPAGATE_NAN = 1,
+    CROSS_CORRELATION = 1,
+    REDUCE_TENSOR_ADD = 0,
+    REDUCE_TENSOR_MAX = 3,
+    POINTWISE_ADD = 0,
+    POINTWISE_MUL = 1,
+    POINTWISE_DIV = 6,
+    POINTWISE_SUB = 9,
+    POINTWISE_EXP = 13,
+    POINTWISE_LOG = 15,
+    POINTWISE_RELU_FWD = 100,
+    POINTWISE_CMP_GE = 303,
+    POINTWISE_GEN_INDEX = 501,
+    POINTWISE_BINARY_SELECT = 601,
+    HEUR_MODE_B = 1,
+    HEUR_MODE_FALLBACK = 2,
+    HEUR_MODE_A = 3,
+    NUMERICAL_NOTE_TENSOR_CORE = 0,
+    NUMERICAL_NOTE_DOWN_CONVERT_INPUTS = 1,
+    NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION = 2,
+    NUMERICAL_NOTE_FFT = 3,
+    NUMERICAL_NOTE_NONDETERMINISTIC = 4,
+    NUMERICAL_NOTE_WINOGRAD = 5,
+}
+
+impl Cudnn {
+    pub fn get() -> Result<&'static Self> {
+        static LIBRARY: Lazy<Result<Cudnn>> = Lazy::new(|| {
+            let remedy = "install cuDNN 9 or an nvidia-cudnn wheel, and list its folder in GPU_JIT_CUDA_PATH";
+            Cudnn::bind(&Wanted { title: "cuDNN", stem: "cudnn", majors: &[9], remedy })
+        });
+        Self::allowed()?;
+        LIBRARY.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn allowed() -> Result<()> {
+        if std::env::var_os("GPU_JIT_CUDNN").is_some_and(|value| value == "0") {
+            return Err(err!(Unavailable, "cuDNN is turned off by GPU_JIT_CUDNN=0"));
+        }
+        Ok(())
+    }
+
+    /// `10000 * major + 100 * minor + patch`.
+    pub fn version(&self) -> usize {
+        // SAFETY: it takes nothing.
+        unsafe { (self.cudnnGetVersion)() }
+    }
+
+    pub fn check(&self, function: &str, status: i32) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut message = [0; 400];
+        // SAFETY: it writes at most that many bytes, and the last stays NUL.
+        unsafe { (self.cudnnGetLastErrorString)(message.as_mut_ptr(), message.len() - 1) };
+        let message = CStr::from_bytes_until_nul(&message).unwrap_or_default().to_string_lossy();
+        Err(err!(Device, "{function} gave status {status}: {}", message.lines().next().unwrap_or_default()))
+    }
+
+    /// A descriptor with no attributes, for cuDNN to fill.
+    pub fn blank(&'static self, kind: u32) -> Result<Descriptor> {
+        let mut handle = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, cudnnBackendCreateDescriptor(kind, &mut handle)) }?;
+        Ok(Descriptor { cudnn: self, handle, parts: Vec::new() })
+    }
+
+    /// A finalised descriptor.
+    pub fn make(&'static self, kind: u32, attributes: &[(u32, Attribute)]) -> Result<Arc<Descriptor>> {
+        let mut descriptor = self.blank(kind)?;
+        for (name, attribute) in attributes {
+            let handles: Vec<usize>;
+            let (ty, count, values): (_, _, *const c_void) = match attribute {
+                Attribute::Ints(values) => (TYPE_INT64, values.len(), values.as_ptr().cast()),
+                Attribute::Bool(value) => (TYPE_BOOLEAN, 1, std::ptr::from_ref(value).cast()),
+                Attribute::Float(value) => (TYPE_FLOAT, 1, std::ptr::from_ref(value).cast()),
+                Attribute::Enum(ty, value) => (*ty, 1, std::ptr::from_ref(value).cast()),
+                Attribute::Pointers(ty, values) => (*ty, values.len(), values.as_ptr().cast()),
+                Attribute::Parts(parts) => {
+                    descriptor.parts.extend(parts.iter().map(|&part| Arc::clone(part)));
+                    handles = parts.iter().map(|part| part.handle).collect();
+                    (TYPE_BACKEND_DESCRIPTOR, handles.len(), handles.as_ptr().cast())
+                }
+            };
+            // SAFETY: there are `count` values of that type, which cuDNN checks against the name.
+            unsafe { call!(self, cudnnBackendSetAttribute(descriptor.handle, *name, ty, count as i64, values)) }?;
+        }
+        // SAFETY: the descriptor is live.
+        unsafe { call!(self, cudnnBackendFinalize(descriptor.handle)) }?;
+        Ok(Arc::new(descriptor))
+    }
+}
+
+pub(in crate::cuda) enum Attribute<'a> {
+    Ints(&'a [i64]),
+    Bool(bool),
+    Float(f32),
+    /// Its type, and its value.
+    Enum(u32, u32),
+    /// `TYPE_HANDLE` or `TYPE_VOID_PTR`, and the values.
+    Pointers(u32, &'a [usize]),
+    Parts(&'a [&'a Arc<Descriptor>]),
+}
+
+/// A descriptor, which keeps alive those that it was made from.
+pub(in crate::cuda) struct Descriptor {
+    cudnn: &'static Cudnn,
+    pub handle: usize,
+    pub parts: Vec<Arc<Descriptor>>,
+}
+
+impl Descriptor {
+    /// Reads an attribute into `values`, and gives those that were written.
+    ///
+    /// # Safety
+    /// `T` is the C type that `ty` names. Descriptors to fill are live and blank.
+    pub unsafe fn get<'a, T>(&self, name: u32, ty: u32, values: &'a mut [T]) -> Result<&'a [T]> {
+        let (mut count, room) = (0, values.len() as i64);
+        let to = values.as_mut_ptr().cast();
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cudnn, cudnnBackendGetAttribute(self.handle, name, ty, room, &mut count, to)) }?;
+        Ok(&values[..count.clamp(0, room) as usize])
+    }
+
+    pub fn int(&self, name: u32) -> Result<i64> {
+        let mut value = [0_i64];
+        // SAFETY: the type matches.
+        unsafe { self.get(name, TYPE_INT64, &mut value) }?;
+        Ok(value[0])
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once, and before its parts.
+        unsafe { (self.cudnn.cudnnBackendDestroyDescriptor)(self.handle) };
+    }
+}

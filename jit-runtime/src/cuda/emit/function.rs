@@ -1,0 +1,120 @@
+//! The body of one kernel as it is written, with what it assumes.
+
+use crate::cuda::spec::Need;
+use crate::expr::{Atom, Domain, Expr};
+
+/// `put!(function, "format", ..)` adds lines.
+macro_rules! put {
+    ($function:expr, $($format:tt)*) => {{
+        let text = format!($($format)*);
+        $function.lines(&text)
+    }};
+}
+pub(in crate::cuda) use put;
+
+/// In its text `b0`, `b1`, .. are the buffers, `s0`, `s1`, .. the scalars as indices, and `I` and `U`
+/// the signed and unsigned types of an index.
+#[derive(Default)]
+pub(in crate::cuda) struct Function {
+    /// Whether indices have 64 bits.
+    pub wide: bool,
+    pub threads: i64,
+    pub blocks: Expr,
+    pub needs: Vec<Need>,
+    /// Templates that the body uses, to go before it.
+    pub templates: &'static str,
+    pub(super) text: String,
+    depth: usize,
+}
+
+impl Function {
+    pub fn new(wide: bool) -> Self {
+        Self { wide, ..Self::default() }
+    }
+
+    /// Adds lines, indented by their braces.
+    pub fn lines(&mut self, text: &str) {
+        for line in text.lines().map(str::trim) {
+            self.depth -= usize::from(line.starts_with('}'));
+            self.text.extend(std::iter::repeat_n("  ", self.depth + 1).chain([line, "\n"]));
+            self.depth += usize::from(line.ends_with('{'));
+        }
+    }
+
+    /// Assumes something of each launch, unless it is proved.
+    pub fn need(&mut self, need: Need) {
+        let proved = match &need {
+            Need::Aligned(..) => false,
+            Need::Multiple(expr, factor) => expr.exact_div(&(*factor).into()).is_some(),
+            Need::AtMost(expr, limit) => expr.as_const().is_some_and(|value| value <= *limit),
+        };
+        if !proved && !self.needs.contains(&need) {
+            self.needs.push(need);
+        }
+    }
+
+    /// Whether it needs what no launch can give.
+    pub fn is_impossible(&self) -> bool {
+        let constant = |expr: &Expr| expr.as_const().is_some();
+        self.needs.iter().any(|need| matches!(need, Need::Multiple(expr, _) | Need::AtMost(expr, _) if constant(expr)))
+    }
+
+    /// A size, or any other expression of the scalars alone.
+    pub fn size(&mut self, size: &Expr) -> String {
+        self.index(size, Domain::NONE, &|_| unreachable!("a size holds no axis and no value"))
+    }
+
+    /// An expression of type `I`, or `i64` if it holds a computed value. `leaf` names axes and values.
+    pub fn index(&mut self, expr: &Expr, domain: Domain<'_>, leaf: &dyn Fn(&Atom) -> String) -> String {
+        if !self.wide {
+            self.magnitude(expr, domain);
+        }
+        let computed = expr.any(|atom| matches!(atom, Atom::Val(_)));
+        let text = render(expr, domain, if computed { ["i64", "u64"] } else { ["I", "U"] }, leaf);
+        if text.contains([' ', '*', '-']) { format!("({text})") } else { text }
+    }
+
+    /// A bound on `expr` and on each step of computing it, which 32 bits must hold.
+    fn magnitude(&mut self, expr: &Expr, domain: Domain<'_>) -> Expr {
+        let mut total = Expr::int(expr.constant().saturating_abs());
+        for term in expr.terms() {
+            let factors = term.factors.iter().map(|atom| {
+                let Some((a, b)) = atom.operands() else {
+                    return match atom {
+                        Atom::Axis(axis) => domain.0[*axis as usize].clone(),
+                        Atom::Val(_) => Expr::ONE,
+                        _ => atom.clone().into(),
+                    };
+                };
+                let (most, other) = (self.magnitude(a, domain), self.magnitude(b, domain));
+                match atom {
+                    Atom::Div(..) if b.is_uniform() => most.div_floor(b) + i64::from(!domain.non_negative(a)),
+                    Atom::Div(..) => most,
+                    Atom::Mod(..) => other,
+                    _ => most + other,
+                }
+            });
+            total = total + Expr::product(&factors.collect::<Vec<_>>()) * term.coefficient.saturating_abs();
+        }
+        self.need(Need::AtMost(total.clone(), i32::MAX.into()));
+        total
+    }
+}
+
+fn render(expr: &Expr, domain: Domain<'_>, types: [&str; 2], leaf: &dyn Fn(&Atom) -> String) -> String {
+    let [signed, unsigned] = types;
+    expr.render(&mut |atom| {
+        let Some((left, right)) = atom.operands() else {
+            let name = if let Atom::Sym(_) = atom { atom.to_string() } else { leaf(atom) };
+            return if signed == "I" { name } else { format!("(i64){name}") };
+        };
+        let [a, b] = [left, right].map(|operand| render(operand, domain, types, leaf));
+        let division = if let Atom::Div(..) = atom { "div" } else { "mod" };
+        match atom {
+            Atom::Min(..) => format!("least<{signed}>({a}, {b})"),
+            Atom::Max(..) => format!("greatest<{signed}>({a}, {b})"),
+            _ if domain.non_negative(left) => format!("({signed})plain_{division}<{unsigned}>({a}, {b})"),
+            _ => format!("floor_{division}<{signed}>({a}, {b})"),
+        }
+    })
+}

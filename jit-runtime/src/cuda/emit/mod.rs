@@ -1,0 +1,16 @@
+//! Writing CUDA C++: the parts that every schedule shares.
+
+mod call;
+mod function;
+mod lanes;
+mod ops;
+mod scope;
+
+pub(super) use call::CallBuilder;
+pub(super) use function::{Function, put};
+pub(super) use lanes::Laned;
+pub(super) use ops::{combiner, held, literal, stored};
+pub(super) use scope::{Dims, LANE, ROW, STEP, Scope};
+
+/// What comes before every generated function. It includes no header.
+pub(super) const PRELUDE: &str = include_str!("prelude.cuh");

@@ -1,0 +1,163 @@
+//! A matmul on cuBLASLt, with generated kernels for whatever its operands and its epilogues cannot say.
+
+use super::Request;
+use super::epilogue::{Epilogue, walk};
+use super::schedule::{Schedule, generate};
+use super::shape::is_dense_along;
+use crate::backend::{Candidate, Recipe};
+use crate::compile::{Home, Strided};
+use crate::cuda::api::cublaslt::CublasLt;
+use crate::cuda::spec::{Action, Matmul};
+use crate::dtype::DType;
+use crate::expr::Expr;
+use crate::graph::{Binary, Unary};
+use crate::kernel::{Access, Builder, Code, Contraction, Kernel, Matrix, Store};
+use crate::options::Heur;
+
+pub(super) fn candidates(request: Request, kernel: &Kernel) -> Vec<Candidate> {
+    let ranks = match request.mode {
+        Heur::A => 1,
+        Heur::B => 4,
+        Heur::FALLBACK => 0,
+    };
+    let offer = |rank| {
+        let mut fused = "";
+        let mut candidate = request.offer("cublaslt", "", |recipe| write(request, kernel, rank, recipe, &mut fused));
+        candidate.detail = format!("algorithm {rank}{fused}");
+        candidate
+    };
+    (0..ranks).map(offer).collect()
+}
+
+/// With its operands exchanged if the result is dense along the rows, since cuBLASLt transposes no result.
+fn oriented(kernel: &Kernel) -> Option<(Kernel, Contraction)> {
+    let (mut kernel, Contraction { dot, lhs, rhs, dtype, rows, .. }) = (kernel.clone(), kernel.contraction()?);
+    if rows.last().is_some_and(|&axis| is_dense_along(&kernel.stores[0].to.index, axis)) {
+        kernel.body[dot.index()].code = Code::Dot(rhs, lhs, dtype);
+    }
+    kernel.contraction().map(|contraction| (kernel, contraction))
+}
+
+/// What cuBLASLt does after the product.
+#[derive(Default)]
+struct Finish {
+    addend: Option<Strided>,
+    bias: Option<Strided>,
+    gelu: bool,
+}
+
+/// The epilogue and where it stores, if cuBLASLt has one that means exactly what the kernel does.
+/// Its ReLU does not keep NaN, and its GELU is only as exact as a half type.
+fn finish(kernel: &Kernel, contraction: &Contraction) -> Option<(Finish, Access)> {
+    let Contraction { dot, batch, rows, columns, dtype, .. } = contraction;
+    let Epilogue { to, addends, activation } = Epilogue::of(kernel, *dot)?;
+    let groups = [&batch[..], rows, columns];
+    let tensor = |access: &Access| {
+        let (strides, offset) = walk(kernel, &access.index, &groups)?;
+        let shape: Vec<_> = groups.iter().map(|axes| kernel.size_of(axes)).collect();
+        let fits = access.dtype == to.dtype && (strides[2].is(1) || shape[2].is(1));
+        fits.then_some(Strided { buffer: access.buffer, dtype: access.dtype, offset, shape, strides })
+    };
+    let mut finish = Finish { gelu: activation == Some(Unary::GeluTanh) && to.dtype.is_half(), ..Finish::default() };
+    for addend in addends {
+        let addend = tensor(addend)?;
+        let slot = match (addend.strides[0].is(0), addend.strides[1].is(0)) {
+            (true, true) if finish.bias.is_none() && *dtype != DType::F64 => &mut finish.bias,
+            (_, repeats) if !repeats || addend.shape[1].is(1) => &mut finish.addend,
+            _ => return None,
+        };
+        if slot.replace(addend).is_some() {
+            return None;
+        }
+    }
+    let typed = to.dtype == *dtype || (to.dtype == dtype.compute() && finish.bias.is_none());
+    tensor(to).filter(|_| typed && finish.gelu == activation.is_some()).map(|_| (finish, to.clone()))
+}
+
+fn write(request: Request, kernel: &Kernel, rank: usize, recipe: &mut Recipe, fused: &mut &str) -> Result<(), String> {
+    let (kernel, contraction) = oriented(kernel).ok_or("it is no matmul")?;
+    let Contraction { dot, dtype, ref batch, .. } = contraction;
+    if !dtype.is_float() || (dtype == DType::BF16 && request.target.arch < 80) {
+        return Err(format!("it has no {dtype} matmul for sm_{}", request.target.arch));
+    }
+    if request.target.context.is_some() {
+        CublasLt::get().map_err(|error| error.to_string())?;
+    }
+    let (finish, to) = finish(&kernel, &contraction).unzip();
+    let batch: Vec<_> = batch.iter().map(|&axis| kernel.extents[axis].clone()).collect();
+    // One stride must walk the whole batch.
+    let batch_stride = |matrix: &Matrix| {
+        let last = matrix.batch_strides.last().cloned().unwrap_or_default();
+        let mut pairs = Expr::contiguous(&batch).into_iter().zip(&matrix.batch_strides);
+        pairs.all(|(steps, stride)| steps * &last == *stride).then_some(last)
+    };
+    let (direct, product) = match to {
+        Some(to) => (Some(to.buffer), Kernel { stores: vec![Store { to, value: dot }], ..kernel.clone() }),
+        None => (None, kernel.clone()),
+    };
+    let usable = |matrix: &Matrix, sizes: [Expr; 2]| {
+        let lines = |side: usize| {
+            let (along, across) = (&matrix.strides[side], &matrix.strides[1 - side]);
+            let overlap = across.as_const().zip(sizes[side].as_const()).is_some_and(|(step, length)| step < length);
+            (along.is(1) || sizes[side].is(1)) && (sizes[1 - side].is(1) || !(across.is(0) || overlap))
+        };
+        let written = kernel.stores.iter().any(|store| store.to.buffer == matrix.buffer);
+        let layout = if written { direct == Some(matrix.buffer) } else { lines(0) || lines(1) };
+        layout && batch_stride(matrix).is_some()
+    };
+    let scratch = &mut |dtype, elements| recipe.local(dtype, elements, Home::Workspace);
+    let gemm = product.isolate_gemm(dtype.compute(), usable, scratch).ok_or("its operands are no matrices")?;
+    let Finish { addend, bias, gelu } = finish.unwrap_or_default();
+    if direct.is_some() && gemm.after.is_some() {
+        return Err("its result is no matrix".into());
+    }
+    *fused = match (addend.is_some() || bias.is_some(), gelu) {
+        (false, false) => "",
+        (true, false) => ", with add",
+        (false, true) => ", with gelu",
+        (true, true) => ", with add and gelu",
+    };
+
+    gemm.before.iter().try_for_each(|kernel| generate(request, kernel, recipe))?;
+    let mut call = request.call();
+    let mut tensor = |matrix: &Matrix, [rows, columns]: [&Expr; 2], writes| {
+        let shape = vec![Expr::product(&batch), rows.clone(), columns.clone()];
+        let strides = batch_stride(matrix).into_iter().chain(matrix.strides.clone()).collect();
+        let (buffer, dtype, offset) = (matrix.buffer, matrix.dtype, matrix.offset.clone());
+        call.tensor(&Strided { buffer, dtype, offset, shape, strides }, writes)
+    };
+    let (m, n, k) = (&gemm.m, &gemm.n, &gemm.k);
+    let (a, b, out) = (tensor(&gemm.a, [m, k], false), tensor(&gemm.b, [k, n], false), tensor(&gemm.c, [m, n], true));
+    let [addend, bias] = [addend, bias].map(|tensor| tensor.map(|tensor| call.tensor(&tensor, false)));
+    // NVIDIA's advice for each generation.
+    let workspace = call.workspace(recipe, if request.target.arch >= 90 { 32 << 20 } else { 4 << 20 });
+    let matmul = Matmul { a, b, out, addend, bias, gelu, tf32: request.options.tf32, rank, workspace };
+    let understudy = kernel_of(&matmul);
+    call.library(Action::Cublaslt(Box::new(matmul)));
+    Schedule::single(request.target, &understudy).add_to(&mut call, &understudy);
+    call.finish(recipe)?;
+    gemm.after.iter().try_for_each(|kernel| generate(request, kernel, recipe))
+}
+
+/// The same work as a kernel, for the launches that cuBLASLt refuses.
+fn kernel_of(matmul: &Matmul) -> Kernel {
+    let Matmul { a, b, out, addend, bias, gelu, .. } = matmul;
+    let mut builder = Builder::new([&out.shape[..], &a.shape[2..]].concat(), 3);
+    let axes = builder.axes();
+    let at = |tensor: &Strided, along: [usize; 3]| Access {
+        buffer: tensor.buffer,
+        dtype: tensor.dtype,
+        index: Expr::dot(&along.map(|axis| axes[axis].clone()), &tensor.strides) + &tensor.offset,
+    };
+    let (lhs, rhs) = (builder.load(at(a, [0, 1, 3]), None), builder.load(at(b, [0, 3, 2]), None));
+    let mut value = builder.push(Code::Dot(lhs, rhs, a.dtype), a.dtype);
+    for addend in addend.iter().chain(bias) {
+        let addend = builder.load(at(addend, [0, 1, 2]), None);
+        value = builder.binary(Binary::Add, value, addend);
+    }
+    if *gelu {
+        value = builder.push(Code::Unary(Unary::GeluTanh, value), out.dtype);
+    }
+    builder.store(at(out, [0, 1, 2]), value);
+    builder.finish().refined()
+}

@@ -1,0 +1,40 @@
+//! Reading what follows a `Dot` as the epilogue that libraries know.
+
+use crate::expr::Expr;
+use crate::graph::{Binary, Unary};
+use crate::kernel::{Access, Code, Kernel, Val};
+
+/// The kernel's one store is `activation(dot + each addend)`.
+pub(super) struct Epilogue<'a> {
+    pub to: &'a Access,
+    pub addends: Vec<&'a Access>,
+    pub activation: Option<Unary>,
+}
+
+impl<'a> Epilogue<'a> {
+    pub fn of(kernel: &'a Kernel, dot: Val) -> Option<Self> {
+        let [store] = &kernel.stores[..] else { return None };
+        let (activation, mut sum) = match kernel.instr(store.value).code {
+            Code::Unary(op, x) => (Some(op), x),
+            _ => (None, store.value),
+        };
+        let loaded = |val| if let Code::Load(from, None) = &kernel.instr(val).code { Some(from) } else { None };
+        let mut addends = Vec::new();
+        while sum != dot {
+            let Code::Binary(Binary::Add, a, b) = kernel.instr(sum).code else { return None };
+            let (addend, rest) = loaded(b).map(|from| (from, a)).or(loaded(a).map(|from| (from, b)))?;
+            addends.insert(0, addend);
+            sum = rest;
+        }
+        Some(Self { to: &store.to, addends, activation })
+    }
+}
+
+/// The stride with which `index` walks each group of axes, and where it starts, if that is all that it does.
+pub(super) fn walk(kernel: &Kernel, index: &Expr, groups: &[&[usize]]) -> Option<(Vec<Expr>, Expr)> {
+    let strides: Vec<_> = groups.iter().map(|axes| kernel.joint_stride(index, axes)).collect::<Option<_>>()?;
+    let places: Vec<_> = groups.iter().map(|axes| kernel.flat_index(axes)).collect();
+    let offset = index - Expr::dot(&places, &strides);
+    let forward = strides.iter().all(|stride| kernel.domain().non_negative(stride));
+    (forward && offset.is_uniform()).then_some((strides, offset))
+}

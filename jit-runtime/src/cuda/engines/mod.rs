@@ -1,0 +1,72 @@
+//! The engines, and which of them each heuristic mode offers for a step.
+
+mod attention;
+mod cublaslt;
+mod cudnn;
+mod custom;
+mod epilogue;
+mod lines;
+mod pointwise;
+mod reduce;
+mod schedule;
+mod shape;
+mod tile;
+mod tiled;
+
+use super::compiler::Target;
+use super::emit::CallBuilder;
+use crate::backend::{Candidate, Recipe};
+use crate::compile::{Buffer, Work};
+use crate::kernel::Kernel;
+use crate::options::{Heur, Options};
+pub(super) use custom::is_custom;
+
+/// What one mode is asked, for one step.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub target: &'a Target,
+    /// The step's name, with which the names of its kernels start.
+    pub name: &'a str,
+    pub buffers: &'a [Buffer],
+    pub mode: Heur,
+    pub options: &'a Options,
+}
+
+impl<'a> Request<'a> {
+    fn call(self) -> CallBuilder<'a> {
+        CallBuilder::new(self.name, self.buffers)
+    }
+
+    /// A candidate whose calls `write` adds. No engine here uses atomics.
+    fn offer(
+        self,
+        engine: &'static str,
+        detail: impl Into<String>,
+        write: impl FnOnce(&mut Recipe) -> Result<(), String>,
+    ) -> Candidate {
+        let mut recipe = Recipe::new(self.buffers);
+        let recipe = write(&mut recipe).map(|()| recipe);
+        Candidate { engine, detail: detail.into(), deterministic: true, recipe }
+    }
+}
+
+pub(super) fn candidates(request: Request, work: &Work) -> Vec<Candidate> {
+    match work {
+        Work::Fused(kernel) => fused(request, kernel),
+        Work::Conv(kernel, conv) => {
+            [cudnn::convolution(request, kernel, conv), schedule::candidates(request, &kernel.tidied())].concat()
+        }
+        Work::Attention(work) => [cudnn::attention(request, work), attention::candidates(request, work)].concat(),
+        Work::Lines(work) => lines::candidates(request, work),
+        Work::Custom { custom, operands, results } => vec![custom::candidate(request, custom, operands, results)],
+    }
+}
+
+/// cuBLASLt comes first for a matmul, unless memory bounds it and a generated kernel moves less.
+fn fused(request: Request, kernel: &Kernel) -> Vec<Candidate> {
+    let generated = schedule::candidates(request, kernel);
+    let Some(contraction) = kernel.contraction() else { return generated };
+    let library = cublaslt::candidates(request, kernel);
+    let ours_first = shape::is_matrix_vector(kernel, &contraction) || shape::unpacks_weights(kernel, &contraction);
+    if ours_first { [generated, library] } else { [library, generated] }.concat()
+}

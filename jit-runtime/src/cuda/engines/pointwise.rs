@@ -1,0 +1,102 @@
+//! Kernels with no reduction: a flat sweep, or tiles through shared memory where an operand is transposed.
+
+use super::shape::{guard, lanes_along, reads, unroll_limit};
+use super::tile::{Side, Sweep};
+use crate::cuda::emit::{Function, LANE, Laned, STEP, Scope, held, put};
+use crate::kernel::{Kernel, Val};
+
+/// Each thread takes `steps` vectors, a block's width apart.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Flat {
+    pub threads: i64,
+    pub steps: i64,
+}
+
+impl Flat {
+    /// Several loads in flight for each thread, once there are threads enough to fill the device.
+    pub fn best(kernel: &Kernel, multiprocessors: i64) -> Self {
+        let lanes = Self::lanes(kernel);
+        let spare = kernel.rows().estimate() / lanes / (multiprocessors * 1024);
+        let by_loads = 12 / kernel.loads().count().max(1) as i64;
+        let steps = spare.min(by_loads).min(unroll_limit(kernel, lanes)).clamp(1, 4);
+        Self { threads: 128, steps: 1 << steps.ilog2() }
+    }
+
+    fn lanes(kernel: &Kernel) -> i64 {
+        lanes_along(kernel, kernel.parallel.checked_sub(1).as_ref(), 32).min(1 << unroll_limit(kernel, 1).ilog2())
+    }
+
+    pub fn write(self, f: &mut Function, kernel: &Kernel, vectors: bool) {
+        let axes: Vec<_> = (0..kernel.parallel).collect();
+        let laned = Laned::widest(kernel, &axes, if vectors { Self::lanes(kernel) } else { 1 }, &[]);
+        let Self { threads, steps } = self;
+        let (total, tile) = (laned.kernel.rows(), threads * steps);
+        (f.threads, f.blocks) = (threads, total.div_ceil(tile));
+        let mut scope = Scope::new(f, &laned, 1, steps);
+        let flat = format!("(U)blockIdx.x * {tile} + u * {threads} + threadIdx.x");
+        let inside = scope.locate(f, &axes, STEP, &flat, guard("inside", &total, tile));
+        scope.store(f, laned.kernel.stores.iter(), STEP, &inside);
+    }
+}
+
+const TILE: i64 = 64;
+const THREADS: i64 = 256;
+const MAX_SHARED_BYTES: usize = 48 << 10;
+
+/// Loads that are dense along `across` are read that way, and turned in shared memory.
+#[derive(Clone)]
+pub(super) struct Transpose {
+    across: usize,
+    turned: Vec<Val>,
+}
+
+impl Transpose {
+    pub fn find(kernel: &Kernel) -> Option<Self> {
+        let last = kernel.parallel.checked_sub(1)?;
+        let long = |axis: usize| kernel.extents[axis].estimate() >= TILE / 4;
+        let mut reads = reads(kernel, kernel.vals());
+        reads.retain(|read| long(last) && read.axes >> last & 1 == 1 && !read.is_dense_along(last));
+        let across = reads.iter().find_map(|read| (0..last).find(|&axis| long(axis) && read.is_dense_along(axis)))?;
+        let mut room = MAX_SHARED_BYTES;
+        reads.retain(|read| {
+            let left = room.checked_sub((TILE * (TILE + 1)) as usize * read.access.dtype.compute().bytes());
+            read.is_dense_along(across) && left.map(|left| room = left).is_some()
+        });
+        Some(Self { across, turned: reads.iter().map(|read| read.val).collect() })
+    }
+
+    pub fn write(&self, f: &mut Function, kernel: &Kernel, vectors: bool) {
+        let (across, last) = ([self.across], [kernel.parallel - 1]);
+        let others: Vec<_> = (0..last[0]).filter(|&axis| axis != self.across).collect();
+        let [down, along] = [across, last].map(|axis| kernel.size_of(&axis).div_ceil(TILE));
+        (f.threads, f.blocks) = (THREADS, kernel.size_of(&others) * &down * &along);
+        let (down, along, _) = (f.size(&down), f.size(&along), f.size(&f.blocks.clone()));
+        put!(f, "const U left = blockIdx.x % {along} * (U){TILE}, top = blockIdx.x / {along} % {down} * (U){TILE};");
+        put!(f, "const U matrix = blockIdx.x / {along} / {down};");
+        for (place, &val) in self.turned.iter().enumerate() {
+            put!(f, "__shared__ {} tile{place}[{TILE}][{TILE} + 1];", held(kernel.instr(val).dtype));
+        }
+        let (across, last) =
+            (Side { axes: &across, start: "top", size: TILE }, Side { axes: &last, start: "left", size: TILE });
+        let lanes = |side: Side| if vectors { lanes_along(kernel, side.axes.last(), 32) } else { 1 };
+        let sweep = |outer, inner| Sweep { fixed: &others, outer, inner, threads: THREADS, most_steps: 4 };
+
+        let laned = Laned::widest(kernel, across.axes, lanes(across), &self.turned);
+        sweep(last, across).write(f, &laned, |f, scope, point| {
+            scope.compute(f, self.turned.iter().map(|&val| laned.val(val)));
+            for (place, &val) in self.turned.iter().enumerate() {
+                let (row, column, value) = (&point.outer, &point.inner, scope.name(laned.val(val)));
+                scope.each(f, STEP | LANE, &format!("tile{place}[{column} + l][{row}] = {value};"));
+            }
+        });
+        put!(f, "__syncthreads();");
+        let laned = Laned::widest(kernel, last.axes, lanes(last), &[]);
+        sweep(across, last).write(f, &laned, |f, scope, point| {
+            for (place, &val) in self.turned.iter().enumerate() {
+                let (row, column, value) = (&point.outer, &point.inner, scope.declare(f, laned.val(val), STEP | LANE));
+                scope.each(f, STEP | LANE, &format!("{value} = tile{place}[{row}][{column} + l];"));
+            }
+            scope.store(f, laned.kernel.stores.iter(), STEP, &point.inside);
+        });
+    }
+}

@@ -1,0 +1,113 @@
+//! The CUDA back end: generated kernels through NVRTC, with cuBLASLt and cuDNN where they are quicker.
+//!
+//! `engines` and `emit` need no GPU, and give a `spec` for each call. `run` loads and launches those.
+
+mod api;
+mod compiler;
+mod emit;
+mod engines;
+mod run;
+mod spec;
+
+use std::sync::Arc;
+
+use crate::backend::{Backend, Compiler, Loaded, Memory, RawStream};
+use crate::error::{Result, err};
+use crate::module::{Artifact, Call};
+use compiler::Target;
+use run::{Gpu, Runner};
+
+struct Cuda {
+    gpu: Gpu,
+    target: Arc<Target>,
+}
+
+/// A GPU, on its primary context and a new stream, or on the caller's `(context, stream)`.
+///
+/// # Safety
+/// Those of the caller belong to this GPU, and are never destroyed.
+pub(crate) unsafe fn backend(ordinal: usize, callers: Option<(usize, usize)>) -> Result<Arc<dyn Backend>> {
+    // SAFETY: the caller's promise.
+    let gpu = unsafe { Gpu::open(ordinal, callers) }?;
+    Ok(Arc::new(Cuda { target: Arc::new(Target::of(&gpu)), gpu }))
+}
+
+/// Builds for a named target, with no GPU.
+pub(crate) fn compiler_for(target: &str) -> Result<Arc<dyn Compiler>> {
+    Ok(Arc::new(Target::named(target)?))
+}
+
+/// Whether new kernels can be built. Loading a module needs only the driver.
+pub(crate) fn can_compile() -> Result<()> {
+    api::nvrtc::Nvrtc::get().map(drop)
+}
+
+impl Backend for Cuda {
+    fn describe(&self) -> String {
+        let Gpu { name, arch, multiprocessors, memory_bytes, .. } = &self.gpu;
+        format!("{name} (sm_{arch}, {multiprocessors} multiprocessors, {} MiB)", memory_bytes >> 20)
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn compiler(&self) -> Arc<dyn Compiler> {
+        self.target.clone()
+    }
+
+    /// A cubin runs on its own generation, from its own minor version up.
+    fn accepts(&self, target: &str) -> Result<()> {
+        let (own, arch) = (self.gpu.arch, target.strip_prefix("sm_").and_then(|arch| arch.parse::<u32>().ok()));
+        if arch.is_some_and(|arch| arch / 10 == own / 10 && arch <= own) {
+            return Ok(());
+        }
+        Err(err!(Format, "code for the target `{target}` cannot run on this GPU, which is `sm_{own}`"))
+    }
+
+    unsafe fn load(&self, name: &str, artifacts: &[Artifact], calls: &[Call]) -> Result<Box<dyn Loaded>> {
+        // SAFETY: the caller vouches for the code.
+        Ok(Box::new(unsafe { Runner::load(self.gpu.context, name, artifacts, calls) }?))
+    }
+
+    fn stream(&self) -> RawStream {
+        RawStream(self.gpu.stream)
+    }
+
+    fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Box<dyn Memory>> {
+        self.gpu.allocate(bytes, stream)
+    }
+
+    unsafe fn upload(&self, from: &[u8], to: usize) -> Result<()> {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { self.gpu.upload(from, to) }
+    }
+
+    unsafe fn download(&self, from: usize, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for `from`.
+        unsafe { self.gpu.download(from, to) }
+    }
+
+    unsafe fn zero(&self, to: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { self.gpu.zero(to, bytes) }
+    }
+
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        self.gpu.context.synchronize(stream.0)
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> bool {
+        let context = self.gpu.context;
+        context.enter().and_then(|_entered| context.is_capturing(stream.0)).unwrap_or(false)
+    }
+
+    fn keep_for_capture(&self, stream: RawStream, owned: Box<dyn Send>) -> Result<()> {
+        let _entered = self.gpu.context.enter()?;
+        self.gpu.context.pin(stream.0, owned)
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
+        self.gpu.time(work)
+    }
+}

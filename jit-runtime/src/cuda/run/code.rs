@@ -1,0 +1,205 @@
+//! Loaded calls: each launch picks a variant, and enqueues a kernel or a library's routine.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use smallvec::SmallVec;
+
+use super::context::Context;
+use super::{cublaslt, cudnn};
+use crate::ambient::warn;
+use crate::backend::Frame;
+use crate::cuda::api::driver::{Driver, KernelParams, call, fetch};
+use crate::cuda::spec::{Action, Launch, Need, Spec};
+use crate::error::{Result, err};
+use crate::expr::Expr;
+use crate::module::{Artifact, Call};
+
+const MAX_GRID: [i64; 3] = [i32::MAX as i64, 65_535, 65_535];
+
+/// A library's routine, with whatever it has prepared.
+pub(super) trait Routine: Send + Sync {
+    /// Enqueues it, or gives `false` if the library refuses these sizes or addresses.
+    ///
+    /// # Safety
+    /// As `Loaded::launch`.
+    unsafe fn enqueue(&self, values: &Values, stream: usize) -> Result<bool>;
+}
+
+/// What one launch gives one call.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Values {
+    pub addresses: SmallVec<[usize; 16]>,
+    pub scalars: SmallVec<[i64; 8]>,
+}
+
+enum Ready {
+    Kernel(usize, Launch),
+    Routine(Box<dyn Routine>),
+}
+
+pub(super) struct Prepared {
+    name: String,
+    buffers: Vec<usize>,
+    scalars: Vec<Expr>,
+    variants: Arc<[(Vec<Need>, Ready)]>,
+}
+
+struct Module(&'static Driver, usize);
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the code that holds it is dropped only when the device has finished with it.
+        unsafe { (self.0.cuModuleUnload)(self.1) };
+    }
+}
+
+pub(super) struct Code {
+    pub calls: Vec<Prepared>,
+    _modules: Vec<Module>,
+}
+
+impl Code {
+    /// # Safety
+    /// As `Backend::load`, with the context current.
+    pub unsafe fn load(context: &'static Context, artifacts: &[Artifact], calls: &[Call]) -> Result<Self> {
+        let driver = context.driver;
+        let (mut modules, mut homes) = (Vec::new(), FxHashMap::default());
+        for artifact in artifacts {
+            // SAFETY: the caller's promise that it is a whole cubin.
+            let module = unsafe { fetch!(driver, cuModuleLoadData(artifact.binary.as_ptr())) }?;
+            modules.push(Module(driver, module));
+            homes.extend(artifact.functions.iter().map(|name| (name.as_str(), module)));
+        }
+        let kernel = |launch: Launch| {
+            let missing = || err!(Format, "no cubin holds the function {}", launch.function);
+            let module = *homes.get(launch.function.as_str()).ok_or_else(missing)?;
+            let name = CString::new(launch.function.as_str()).map_err(|_| missing())?;
+            // SAFETY: the module is live, and the name is a C string.
+            let function = unsafe { fetch!(driver, cuModuleGetFunction(module, name.as_ptr())) }?;
+            if launch.shared_bytes > 0 {
+                let (limit, bytes) = (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as u32, launch.shared_bytes);
+                // SAFETY: the function is live.
+                unsafe { call!(driver, cuFuncSetAttribute(function, limit, bytes.min(i32::MAX as u32) as i32)) }
+                    .map_err(|error| error.context(format_args!("asking for {bytes} bytes of shared memory")))?;
+            }
+            Ok(Ready::Kernel(function, launch))
+        };
+        let variants = |call: &Call| {
+            let spec = Spec::deserialize(&call.spec).map_err(|error| err!(Format, "a bad launch: {error}"))?;
+            let mut variants = Vec::new();
+            for variant in spec.variants {
+                let routine = match variant.action {
+                    Action::Kernel(launch) => {
+                        variants.push((variant.needs, kernel(launch)?));
+                        continue;
+                    }
+                    Action::Cublaslt(matmul) => cublaslt::load(context, *matmul),
+                    Action::Cudnn(call) => cudnn::load(context, *call),
+                };
+                match routine {
+                    Ok(routine) => variants.push((variant.needs, Ready::Routine(routine))),
+                    Err(error) => warn(format_args!("generated kernels stand in for a library: {error}")),
+                }
+            }
+            Ok(Arc::from(variants))
+        };
+
+        // The layers of a model share descriptors and algorithms, as they share kernels.
+        let mut known: FxHashMap<_, Arc<[_]>> = FxHashMap::default();
+        let mut prepared = Vec::with_capacity(calls.len());
+        for call in calls {
+            let variants = match known.get(&call.spec) {
+                Some(variants) => variants.clone(),
+                None => variants(call).map_err(|error: crate::error::Error| error.context(&call.name))?,
+            };
+            known.entry(&call.spec).or_insert_with(|| variants.clone());
+            let buffers = call.args.iter().map(|arg| arg.buffer.index()).collect();
+            prepared.push(Prepared { name: call.name.clone(), buffers, scalars: call.scalars.clone(), variants });
+        }
+        Ok(Self { calls: prepared, _modules: modules })
+    }
+}
+
+impl Prepared {
+    #[inline]
+    pub fn values(&self, frame: Frame<'_>) -> Result<Values> {
+        let mut values = Values::default();
+        values.addresses.extend(self.buffers.iter().map(|&buffer| frame.addresses[buffer]));
+        for scalar in &self.scalars {
+            values.scalars.push(scalar.eval(frame.symbols).ok_or_else(|| err!(Limit, "{scalar} overflows"))?);
+        }
+        Ok(values)
+    }
+
+    pub fn uses_library(&self) -> bool {
+        matches!(self.variants.first(), Some((_, Ready::Routine(_))))
+    }
+
+    /// Enqueues the call, and says whether there was anything to do.
+    ///
+    /// # Safety
+    /// As `Loaded::launch`, with the context current.
+    #[inline]
+    pub unsafe fn enqueue(&self, driver: &Driver, values: &Values, stream: usize) -> Result<bool> {
+        // SAFETY: the caller's promise, and the variant's needs are met.
+        unsafe {
+            self.choose(
+                values,
+                |routine| routine.enqueue(values, stream),
+                |kernel| {
+                    let KernelParams { function, grid: [x, y, z], block: [width, height, depth], .. } = *kernel;
+                    let (shared, arguments, extra) = (kernel.shared_bytes, kernel.arguments, kernel.extra);
+                    call!(
+                        driver,
+                        cuLaunchKernel(function, x, y, z, width, height, depth, shared, stream, arguments, extra)
+                    )
+                },
+            )
+        }
+    }
+
+    /// Offers the call to each variant whose needs are met, until one takes it. Gives `false` for an empty grid.
+    #[inline]
+    pub fn choose(
+        &self,
+        values: &Values,
+        routine: impl Fn(&dyn Routine) -> Result<bool>,
+        kernel: impl FnOnce(&KernelParams) -> Result<()>,
+    ) -> Result<bool> {
+        let Values { addresses, scalars } = values;
+        let met = |needs: &[Need]| needs.iter().all(|need| need.is_met(addresses, scalars));
+        for (_, ready) in self.variants.iter().filter(|(needs, _)| met(needs)) {
+            let (function, launch) = match ready {
+                Ready::Kernel(function, launch) => (*function, launch),
+                Ready::Routine(ready) if routine(&**ready).map_err(|error| error.context(&self.name))? => {
+                    return Ok(true);
+                }
+                Ready::Routine(_) => continue,
+            };
+            let grid = launch.grid.each_ref().map(|size| size.eval(scalars).unwrap_or(i64::MAX));
+            if grid.iter().any(|&size| size <= 0) {
+                return Ok(false);
+            }
+            if grid.iter().zip(MAX_GRID).any(|(&size, limit)| size > limit) {
+                return Err(err!(Limit, "{}: a grid of {grid:?} blocks is past CUDA's {MAX_GRID:?}", self.name));
+            }
+            let mut arguments: SmallVec<[*mut c_void; 24]> = SmallVec::new();
+            arguments.extend(addresses.iter().map(|address| std::ptr::from_ref(address).cast_mut().cast()));
+            arguments.extend(scalars.iter().map(|scalar| std::ptr::from_ref(scalar).cast_mut().cast()));
+            let params = KernelParams {
+                function,
+                grid: grid.map(|size| size as u32),
+                block: launch.block,
+                shared_bytes: launch.shared_bytes,
+                arguments: arguments.as_mut_ptr(),
+                extra: std::ptr::null_mut(),
+            };
+            return kernel(&params).map(|()| true).map_err(|error| error.context(&self.name));
+        }
+        Err(err!(Argument, "{}: its intermediate buffers must be aligned to 16 bytes", self.name))
+    }
+}

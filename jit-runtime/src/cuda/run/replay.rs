@@ -1,0 +1,212 @@
+//! Running a plan: as plain launches, or as a CUDA graph once the same launch has come twice.
+//!
+//! A kernel whose addresses or scalars change is patched in the graph. A library's kernels cannot
+//! be, so each set of values for the libraries has a graph of its own.
+
+use std::ffi::CString;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+
+use super::code::{Code, Prepared, Values};
+use super::context::{Context, Retired, lock};
+use crate::backend::{Frame, Loaded};
+use crate::cuda::api::driver::{Driver, call, fetch};
+use crate::cuda::api::nvtx;
+use crate::error::Result;
+use crate::module::{Artifact, Call};
+
+/// Fewer calls than this are as quick to launch one by one.
+const MIN_CALLS: usize = 4;
+const MAX_GRAPHS: usize = 8;
+/// How many launches without a graph are remembered.
+const MAX_SEEN: usize = 16;
+/// A capture costs about as much as so many launches, and a graph must serve that many to earn another.
+const CAPTURE_COST: usize = 8;
+
+pub(in crate::cuda) struct Runner {
+    context: &'static Context,
+    name: Arc<str>,
+    range_name: CString,
+    noted: AtomicU64,
+    code: Arc<Retiring>,
+    replays: Mutex<Replays>,
+}
+
+/// Code that is unloaded once the device has finished with it. A caller's graph may hold it too.
+struct Retiring(&'static Context, Option<Code>);
+
+impl Drop for Retiring {
+    fn drop(&mut self) {
+        self.0.retire(Retired::Other(Box::new(self.1.take())));
+    }
+}
+
+struct Replays {
+    /// The last used comes last.
+    graphs: Vec<Graph>,
+    seen: Vec<u64>,
+    /// Grows with each launch, and pays for captures, so that sizes that never settle cost little.
+    credit: usize,
+    /// Whether a capture has failed.
+    given_up: bool,
+}
+
+struct Graph {
+    driver: &'static Driver,
+    key: u64,
+    range: Range<usize>,
+    graph: usize,
+    instance: usize,
+    /// For each call, its values in the instance, and its node if it is one kernel of ours.
+    nodes: Vec<(Values, Option<usize>)>,
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: each is destroyed once. The driver frees an instance that is running when it ends.
+        unsafe {
+            if self.instance != 0 {
+                (self.driver.cuGraphExecDestroy)(self.instance);
+            }
+            if self.graph != 0 {
+                (self.driver.cuGraphDestroy)(self.graph);
+            }
+        }
+    }
+}
+
+impl Runner {
+    /// # Safety
+    /// As `Backend::load`.
+    pub unsafe fn load(context: &'static Context, name: &str, artifacts: &[Artifact], calls: &[Call]) -> Result<Self> {
+        let (_entered, _relaxed) = (context.enter()?, context.relax());
+        // SAFETY: the caller's promise.
+        let code = unsafe { Code::load(context, artifacts, calls) }.map_err(|error| context.blame(error))?;
+        let (graphs, seen) = (Vec::with_capacity(MAX_GRAPHS), Vec::with_capacity(MAX_SEEN));
+        Ok(Self {
+            context,
+            name: name.into(),
+            range_name: CString::new(name).unwrap_or_default(),
+            noted: AtomicU64::new(0),
+            code: Arc::new(Retiring(context, Some(code))),
+            replays: Mutex::new(Replays { graphs, seen, credit: MAX_GRAPHS * CAPTURE_COST, given_up: false }),
+        })
+    }
+
+    fn calls(&self, range: &Range<usize>) -> &[Prepared] {
+        self.code.1.as_ref().map_or(&[], |code| &code.calls[range.clone()])
+    }
+
+    /// Launches the calls as a graph, or gives `false`.
+    unsafe fn replay(&self, range: &Range<usize>, frame: Frame<'_>) -> Result<bool> {
+        let Some(mut replays) = self.replays.try_lock().ok().filter(|replays| !replays.given_up) else {
+            return Ok(false);
+        };
+        let Replays { graphs, seen, credit, given_up } = &mut *replays;
+        *credit = (*credit + 1).min(MAX_GRAPHS * CAPTURE_COST);
+        // Launches of one instance run in turn, so each stream has its own.
+        let mut hasher = rustc_hash::FxHasher::default();
+        (range, frame.stream).hash(&mut hasher);
+        for call in self.calls(range).iter().filter(|call| call.uses_library()) {
+            call.values(frame)?.hash(&mut hasher);
+        }
+        let key = hasher.finish();
+
+        let known = graphs.iter().position(|graph| graph.key == key && graph.range == *range);
+        let graph = match known.map(|place| graphs.remove(place)) {
+            Some(mut graph) => self.patch(&mut graph, frame)?.then_some(graph),
+            None if seen.contains(&key) && *credit >= 2 * CAPTURE_COST => {
+                *credit -= 2 * CAPTURE_COST;
+                // SAFETY: the caller's promise.
+                let captured = unsafe { self.capture(key, range, frame) };
+                *given_up = captured.is_err();
+                captured.inspect_err(|error| tracing::debug!(plan = &*self.name, %error, "no CUDA graph")).ok()
+            }
+            None => {
+                seen.truncate(MAX_SEEN - 1);
+                seen.insert(0, key);
+                None
+            }
+        };
+        let Some(graph) = graph else { return Ok(false) };
+        // SAFETY: the instance now holds this launch's values.
+        unsafe { call!(graph.driver, cuGraphLaunch(graph.instance, frame.stream.0)) }?;
+        if graphs.len() == MAX_GRAPHS {
+            graphs.remove(0);
+        }
+        graphs.push(graph);
+        Ok(true)
+    }
+
+    /// Gives the instance this launch's values, if it can take them. Earlier launches keep theirs.
+    fn patch(&self, graph: &mut Graph, frame: Frame<'_>) -> Result<bool> {
+        for (call, (held, node)) in self.calls(&graph.range).iter().zip(&mut graph.nodes) {
+            let values = call.values(frame)?;
+            if values != *held {
+                let Some(node) = *node else { return Ok(false) };
+                // SAFETY: the node is of the graph that the instance was made from.
+                let set = |kernel: &_| unsafe {
+                    call!(graph.driver, cuGraphExecKernelNodeSetParams(graph.instance, node, kernel))
+                };
+                if !call.choose(&values, |_| Ok(false), set).unwrap_or(false) {
+                    return Ok(false);
+                }
+                *held = values;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Records the calls on a private stream, where no other thread's work can fall among them.
+    unsafe fn capture(&self, key: u64, range: &Range<usize>, frame: Frame<'_>) -> Result<Graph> {
+        let (driver, stream, _relaxed) = (self.context.driver, lock(&self.context.recorder), self.context.relax());
+        let mut graph = Graph { driver, key, range: range.clone(), graph: 0, instance: 0, nodes: Vec::new() };
+        // SAFETY: the caller's promise. The capture is ended whatever happens within it.
+        unsafe {
+            call!(driver, cuStreamBeginCapture_v2(*stream, CU_STREAM_CAPTURE_MODE_RELAXED as u32))?;
+            let recorded = self.calls(range).iter().try_for_each(|call| {
+                let values = call.values(frame)?;
+                let ours = call.enqueue(driver, &values, *stream)? && !call.uses_library();
+                graph.nodes.push((values, if ours { self.context.capture_info(*stream)?.1 } else { None }));
+                Ok(())
+            });
+            let ended = call!(driver, cuStreamEndCapture(*stream, &mut graph.graph));
+            recorded.and(ended)?;
+            graph.instance = fetch!(driver, cuGraphInstantiateWithFlags(graph.graph, 0))?;
+        }
+        Ok(graph)
+    }
+}
+
+impl Loaded for Runner {
+    unsafe fn launch(&self, range: Range<usize>, frame: Frame<'_>) -> Result<()> {
+        let (context, stream) = (self.context, frame.stream.0);
+        let _range = nvtx::Range::start(&self.range_name);
+        let launched = context.enqueue(stream, |capturing| {
+            if capturing {
+                let memory: Vec<_> = frame.addresses.iter().filter_map(|&at| context.allocation_at(at)).collect();
+                context.pin(stream, Box::new((self.code.clone(), memory)))?;
+            // SAFETY: the caller's promise.
+            } else if range.len() >= MIN_CALLS && unsafe { self.replay(&range, frame) }? {
+                return Ok(());
+            }
+            // SAFETY: the caller's promise.
+            let enqueue = |call: &Prepared| unsafe { call.enqueue(context.driver, &call.values(frame)?, stream) };
+            self.calls(&range).iter().try_for_each(|call| enqueue(call).map(drop))
+        });
+        context.note(&self.name, &self.noted);
+        launched.map_err(|error| context.blame(error))
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        let _relaxed = self.context.relax();
+        lock(&self.replays).graphs.clear();
+    }
+}

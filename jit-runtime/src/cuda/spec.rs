@@ -1,0 +1,141 @@
+//! What a call of this back end holds in a manifest.
+//!
+//! Here a `BufferId` is a place in the call's arguments, and a symbol is a place in its scalars.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::compile::{Attention, Strided};
+use crate::expr::Expr;
+use crate::graph::Window;
+use crate::kernel::BufferId;
+use crate::options::Heur;
+
+/// Ways to do the same work. Each launch takes the first whose needs are met.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Spec {
+    pub variants: Vec<Variant>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Variant {
+    #[serde(default)]
+    pub needs: Vec<Need>,
+    pub action: Action,
+}
+
+/// What a variant assumes of one launch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Need {
+    /// The argument's address is a multiple of so many bytes.
+    Aligned(BufferId, usize),
+    Multiple(Expr, i64),
+    AtMost(Expr, i64),
+}
+
+impl Need {
+    #[inline]
+    pub fn is_met(&self, addresses: &[usize], scalars: &[i64]) -> bool {
+        match self {
+            Self::Aligned(arg, bytes) => addresses.get(arg.index()).is_some_and(|address| address % bytes == 0),
+            Self::Multiple(expr, factor) => expr.eval(scalars).is_some_and(|value| value % factor == 0),
+            Self::AtMost(expr, limit) => expr.eval(scalars).is_some_and(|value| value <= *limit),
+        }
+    }
+}
+
+/// A library may still refuse a launch's sizes, or be missing, so a kernel always follows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Action {
+    Kernel(Launch),
+    Cublaslt(Box<Matmul>),
+    Cudnn(Box<CudnnCall>),
+}
+
+/// A function that takes every argument's address, then every scalar. An empty grid does nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Launch {
+    pub function: String,
+    pub grid: [Expr; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+/// Scratch memory for a library.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Workspace {
+    pub buffer: BufferId,
+    pub bytes: usize,
+}
+
+/// `out = gelu(a * b + addend + bias)`. Each matrix has a batch axis first; the rows of `out` are dense.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Matmul {
+    pub a: Strided,
+    pub b: Strided,
+    pub out: Strided,
+    pub addend: Option<Strided>,
+    /// One dense row.
+    pub bias: Option<Strided>,
+    /// The approximation by `tanh`.
+    pub gelu: bool,
+    pub tf32: bool,
+    /// The algorithm's place in the heuristic's list.
+    pub rank: usize,
+    pub workspace: Option<Workspace>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct CudnnCall {
+    pub problem: Problem,
+    pub mode: Heur,
+    /// The plan's place among the usable ones of that mode.
+    pub rank: usize,
+    pub workspace: Option<Workspace>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Problem {
+    Conv(Box<Conv>),
+    /// Its mask is one to add, with size 1 along the batch or the heads where it repeats.
+    Attention(Box<Attention>),
+}
+
+/// `out = relu(conv(x, w) + each addend)`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Conv {
+    pub x: Strided,
+    pub w: Strided,
+    pub out: Strided,
+    pub window: Window,
+    /// With size 1 along the axes where they repeat.
+    pub addends: Vec<Strided>,
+    pub relu: bool,
+    pub tf32: bool,
+}
+
+impl Problem {
+    /// Every tensor in memory. cuDNN knows each by its place here.
+    pub fn tensors(&self) -> SmallVec<[&Strided; 8]> {
+        match self {
+            Self::Conv(conv) => [&conv.x, &conv.w, &conv.out].into_iter().chain(&conv.addends).collect(),
+            Self::Attention(a) => [&a.q, &a.k, &a.v, &a.out].into_iter().chain(&a.mask).collect(),
+        }
+    }
+
+    /// Whether one plan serves every launch.
+    pub fn is_static(&self) -> bool {
+        let causal = if let Self::Attention(attention) = self { attention.options.causal.as_ref() } else { None };
+        let sizes = self.tensors().into_iter().flat_map(|tensor| tensor.shape.iter().chain(&tensor.strides));
+        sizes.chain(causal).all(|size| size.as_const().is_some())
+    }
+}
+
+/// The address of a tensor's first element.
+pub(super) fn address(tensor: &Strided, addresses: &[usize], scalars: &[i64]) -> Option<usize> {
+    let offset = usize::try_from(tensor.offset.eval(scalars)?).ok()?;
+    addresses.get(tensor.buffer.index())?.checked_add(offset.checked_mul(tensor.dtype.bytes())?)
+}
