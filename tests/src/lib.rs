@@ -7,11 +7,12 @@ mod arrays;
 mod close;
 mod data;
 mod setup;
+pub mod shim;
 mod translate;
 
 pub use arrays::{dtype, to_array, to_tensor};
 pub use close::{Tolerance, assert_close};
 pub use data::{bytes, tensor, uniform, values};
 pub use fastrand::Rng;
-pub use setup::{cpu, devices, missing, private_cache, setting, skip};
+pub use setup::{cpu, cuda, devices, missing, private_cache, setting, skip};
 pub use translate::translate;

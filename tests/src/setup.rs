@@ -10,7 +10,9 @@ use std::{env, fs};
 
 use gpu_jit::Device;
 
-/// Every back end here: the compiled CPU path, the interpreter, and CUDA.
+use crate::shim;
+
+/// Every back end here: the compiled CPU path, the interpreter, and [`cuda`].
 /// `GPU_JIT_TEST_DEVICES=cpu,interpreter,cuda` chooses among them.
 pub fn devices() -> Vec<Device> {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
@@ -24,7 +26,25 @@ pub fn devices() -> Vec<Device> {
 }
 
 fn open(name: &str) -> Option<Device> {
-    name.parse().map_err(|error| skip(&format!("tests on {name}: {error}"))).ok()
+    if name == "cuda" { cuda() } else { name.parse().map_err(|error| skip(&format!("tests on {name}: {error}"))).ok() }
+}
+
+/// The GPU, or where there is none the host shim. With neither, the test is skipped as [`missing`] says.
+pub fn cuda() -> Option<Device> {
+    static CUDA: LazyLock<Option<Device>> = LazyLock::new(|| {
+        private_cache();
+        if let Ok(gpu) = Device::cuda(0) {
+            if let (Some(tools), None) = (shim::tools(), env::var_os("GPU_JIT_CUDA_PATH")) {
+                let folders = ["toolkit/lib", "cudnn-9.19/lib"].map(|folder| tools.join(folder));
+                // SAFETY: the tests read the environment only through `std`, which takes a lock.
+                unsafe { env::set_var("GPU_JIT_CUDA_PATH", env::join_paths(folders).ok()?) };
+            }
+            return Some(gpu);
+        }
+        shim::load().map_err(missing).ok()?;
+        Some(Device::cuda(0).expect("the shim opens"))
+    });
+    CUDA.clone()
 }
 
 /// The compiled CPU path, for a test that is about no back end.
