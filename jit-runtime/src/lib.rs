@@ -48,7 +48,7 @@ pub mod fusion;
 pub use attributes::{CacheKey, gpu_jit, graph_cache};
 pub use cache::outcome::{Computed, Outcome, Planned};
 pub use cpu::{set_threads, threads};
-pub use device::{Device, Stream};
+pub use device::{Device, Stream, libraries};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

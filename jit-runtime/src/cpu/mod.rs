@@ -34,6 +34,11 @@ pub(crate) fn compiler_for(target: &str) -> Result<Arc<dyn Compiler>> {
     Ok(Arc::new(Engines::new(Target::named(target)?, false)))
 }
 
+/// The path and the version of the C compiler.
+pub(crate) fn compiler_version() -> Result<String> {
+    toolchain::Toolchain::find(Target::host()).map_err(|reason| err!(Unavailable, "{reason}"))?.version()
+}
+
 impl Backend for Cpu {
     fn describe(&self) -> String {
         format!("cpu ({}, {}, {} threads)", self.engines.target(), self.engines.means(), threads())

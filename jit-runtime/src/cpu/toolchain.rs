@@ -61,6 +61,17 @@ impl Toolchain {
         format!("{} {:?} {stamp:?}", real.display(), self.flags)
     }
 
+    /// Its path, and the first line of what it says of its version.
+    pub fn version(&self) -> Result<String> {
+        let (path, mut command) = (self.program.display(), Command::new(&self.program));
+        let output = command.args(&self.flags).arg("--version").stdin(Stdio::null()).output();
+        let output = output.map_err(|error| err!(Unavailable, "cannot run `{path}`: {error}"))?;
+        if !output.status.success() {
+            return Err(err!(Unavailable, "`{path} --version` failed ({}): mend it, or set GPU_JIT_CC", output.status));
+        }
+        Ok(format!("{path}: {}", String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default()))
+    }
+
     pub fn name(&self) -> String {
         self.program.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }

@@ -200,8 +200,8 @@ impl Slot {
         }
         let read = || {
             let folder = Folder::open(&self.path)?;
-            if !is_own(&folder.metadata) {
-                return Err(err!(Io, "it is another user's"));
+            if !is_own(&folder.metadata) || is_shared(&folder.metadata) {
+                return Err(err!(Io, "another user could have written it"));
             }
             let (_, mut build) = folder.read(|_| Ok(ir))?;
             load(&mut build).map(|loaded| (build, loaded))
@@ -232,7 +232,7 @@ impl Slot {
             drop(rooms);
             if left.is_none() { cache.prune(cache.max_bytes - slack).map(drop) } else { Ok(()) }
         };
-        write().map_err(|error| cache.complain("cannot keep plans", error)).is_ok()
+        write().map_err(|error| cache.complain("cannot keep plans", error)).is_ok() && path.exists()
     }
 }
 

@@ -1,7 +1,7 @@
 //! A module as a folder, which appears whole or not at all, and whose every file has a checksum.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Write};
 use std::path::Path;
 
 use super::{Artifact, Build, hex, manifest, sha256};
@@ -39,7 +39,7 @@ pub(super) fn write(path: &Path, ir: &Ir, build: &Build, constants: Option<&[u8]
     files.push((SUMS.into(), sums.as_bytes()));
     let publish = || {
         let mut staged = temporary_beside(path)?;
-        files.iter().try_for_each(|(name, bytes)| fs::write(staged.path().join(name), bytes))?;
+        files.iter().try_for_each(|(name, bytes)| create(&staged.path().join(name))?.write_all(bytes))?;
         match fs::rename(staged.path(), path) {
             Ok(()) => staged.disable_cleanup(true),
             Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::AlreadyExists) => {
@@ -52,9 +52,19 @@ pub(super) fn write(path: &Path, ir: &Ir, build: &Build, constants: Option<&[u8]
     publish().map_err(io("write", path))
 }
 
+/// A module is code, so only its owner may write its files and its folder, whatever the umask.
+fn create(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o644);
+    options.write(true).create_new(true).open(path)
+}
+
 fn temporary_beside(path: &Path) -> io::Result<tempfile::TempDir> {
-    let path = std::path::absolute(path)?;
-    tempfile::Builder::new().prefix(TEMPORARY).tempdir_in(path.parent().unwrap_or(&path))
+    let (path, mut builder) = (std::path::absolute(path)?, tempfile::Builder::new());
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755));
+    builder.prefix(TEMPORARY).tempdir_in(path.parent().unwrap_or(&path))
 }
 
 /// Removes a folder so that no reader sees a part of it. One that has gone already is no error.
@@ -103,13 +113,12 @@ pub(crate) struct Folder<'a> {
 }
 
 fn read_file(path: &Path, limit: u64) -> io::Result<(Vec<u8>, fs::Metadata)> {
-    let mut file = File::open(path)?;
-    let (metadata, mut bytes) = (file.metadata()?, Vec::new());
+    // Asked before it is opened, since opening a pipe would wait.
+    let metadata = fs::metadata(path)?;
     if !metadata.is_file() || metadata.len() > limit {
         return Err(io::Error::other(format!("it is not a file of at most {limit} bytes")));
     }
-    file.read_to_end(&mut bytes)?;
-    Ok((bytes, metadata))
+    Ok((fs::read(path)?, metadata))
 }
 
 impl<'a> Folder<'a> {

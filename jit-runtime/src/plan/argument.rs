@@ -7,14 +7,26 @@ use crate::error::{Result, err};
 use crate::tensor::{IntoTensorRef, TensorRef};
 
 /// One argument of a call. It is made with `into()` from a number, a `&Tensor`, a `&mut Tensor` or a [`TensorRef`].
-pub struct Argument<'a>(pub(super) Given<'a>);
+pub struct Argument<'a>(Given<'a>);
 
-pub(super) enum Given<'a> {
+enum Given<'a> {
     Tensor(Result<TensorRef<'a>>),
     Number(Scalar),
 }
 
 impl Argument<'_> {
+    /// The same argument, for a shorter time.
+    pub(super) fn reborrow(&self) -> Argument<'_> {
+        Argument(if let Given::Number(number) = self.0 { Given::Number(number) } else { Given::Tensor(self.tensor()) })
+    }
+
+    pub(super) fn tensor(&self) -> Result<TensorRef<'_>> {
+        match &self.0 {
+            Given::Tensor(tensor) => tensor.as_ref().map(TensorRef::reborrow).map_err(Clone::clone),
+            Given::Number(number) => Err(err!(Argument, "expected a tensor, and got {number}")),
+        }
+    }
+
     /// The value of a symbol of this type.
     pub(super) fn symbol(&self, dtype: DType) -> Result<i64> {
         match self.0 {

@@ -125,7 +125,8 @@ impl<'a> Binding<'a> {
     /// Executes with no outputs bound, and gives new ones in order.
     pub fn run(mut self) -> Result<Vec<Tensor>> {
         let uids = (0..self.bound.plan.signature().outputs.len()).map(Uid::output);
-        let mut outputs = uids.clone().map(|uid| self.empty(uid)).collect::<Result<Vec<_>>>()?;
+        let mut outputs: Vec<_> =
+            self.resolved(|plan, session| uids.clone().map(|uid| plan.allocate(uid, &session.outputs)).collect())?;
         let shortened: Binding<'_> = self;
         uids.zip(&mut outputs).fold(shortened, |binding, (uid, tensor)| binding.output(uid, tensor)).execute()?;
         Ok(outputs)

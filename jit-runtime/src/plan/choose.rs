@@ -58,6 +58,11 @@ impl Order<'_> {
         let mut proven = BTreeSet::new();
         loop {
             let (mut build, sources) = self.assemble(&program, &kinds, &instances)?;
+            debug_assert!(
+                build.verify(self.ir).is_ok(),
+                "an engine broke the rules of `Home`: {:?}",
+                build.verify(self.ir)
+            );
             let failure = match self.realise(&sources, &build.calls) {
                 Ok((artifacts, loaded)) => {
                     build.artifacts = artifacts;

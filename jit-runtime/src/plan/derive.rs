@@ -1,11 +1,12 @@
 //! Buffers that are computed from constants alone: packed weights and folded values.
 //!
 //! Each is kept on its largest source's storage, under a hash of the calls that make it and of each
-//! source's id and version. So plans share it, it goes with its sources, and it is never stale.
+//! source's id and version. So plans share it, it is never stale, and it goes with any of its
+//! sources or with the last plan that used it.
 
 use std::borrow::Borrow;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 
@@ -18,6 +19,8 @@ use crate::module::{Build, Digest, Digester};
 use crate::tensor::{Derived, Shelf, Storage, TensorRef};
 
 pub(super) struct Derivation {
+    /// Never used again.
+    id: u64,
     /// The inputs that the setup calls read.
     sources: Vec<usize>,
     /// The derived buffers that each execution reads. The others only feed these.
@@ -26,8 +29,17 @@ pub(super) struct Derivation {
     calls: Vec<Digest>,
     /// For what has no source at all.
     shelf: Arc<Shelf>,
-    /// Lets one thread compute while the others wait for its results.
-    turn: Mutex<()>,
+    /// The shelves that hold something for this plan, by address. The lock also lets one thread
+    /// compute while the others wait for its results.
+    visited: Mutex<FxHashMap<usize, Weak<Shelf>>>,
+}
+
+impl Drop for Derivation {
+    fn drop(&mut self) {
+        for shelf in lock(&self.visited).values().filter_map(Weak::upgrade) {
+            lock(&shelf).retain(|_, derived| !(derived.users.remove(&self.id) && derived.users.is_empty()));
+        }
+    }
 }
 
 /// Where the contents of a buffer came from.
@@ -40,7 +52,8 @@ struct Lineage {
 
 impl Derivation {
     pub fn new(build: &Build) -> Self {
-        let (setup, main) = build.calls.split_at(build.setup);
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let (id, (setup, main)) = (NEXT.fetch_add(1, Ordering::Relaxed), build.calls.split_at(build.setup));
         let among = |calls: &[crate::module::Call], wanted: fn(Home) -> bool| {
             let buffers = calls.iter().flat_map(|call| &call.args).map(|arg| arg.buffer.index());
             let mut buffers: Vec<_> = buffers.filter(|&at| wanted(build.buffers[at].home)).collect();
@@ -48,23 +61,23 @@ impl Derivation {
             buffers.dedup();
             buffers
         };
-        let calls = setup.iter().map(|call| {
-            static CLOSURES: AtomicU64 = AtomicU64::new(0);
+        let calls = setup.iter().enumerate().map(|(at, call)| {
             let mut digester = Digester::default();
             digester.add((&build.target, &call.name, &call.scalars, call.spec.to_string()));
             // What a closure does is unknown, so its results are this plan's alone.
-            digester.add(call.host.as_ref().map(|_| CLOSURES.fetch_add(1, Ordering::Relaxed)));
+            digester.add(call.host.as_ref().map(|_| (id, at)));
             for arg in &call.args {
                 digester.add((arg.dtype, arg.writes, &build.buffers[arg.buffer.index()].elements));
             }
             digester.digest()
         });
         Self {
+            id,
             sources: among(setup, |home| matches!(home, Home::Input(_))),
             kept: among(main, |home| home == Home::Derived),
             calls: calls.collect(),
             shelf: Arc::default(),
-            turn: Mutex::default(),
+            visited: Mutex::default(),
         }
     }
 }
@@ -97,7 +110,7 @@ impl Plan {
         };
         let stamps: Vec<_> = sources.iter().map(|&at| stamp_of(at)).collect();
         self.derive_anew(session, &stamps, &sources.iter().map(describe).collect(), stream)?;
-        session.stamps = stamps.iter().all(|stamp| stamp.0 != 0).then_some(stamps);
+        session.stamps = (session.volatile.is_empty() && stamps.iter().all(|stamp| stamp.0 != 0)).then_some(stamps);
         Ok(())
     }
 
@@ -118,23 +131,35 @@ impl Plan {
             let largest = sources.iter().max_by_key(|(bytes, _)| bytes).map_or(&derivation.shelf, |(_, shelf)| shelf);
             Some((largest, sources))
         };
-        let find = |buffer: usize| Some(lock(home(buffer)?.0).get(&lineages[&buffer].digest)?.memory.clone());
-
-        let _turn = lock(&derivation.turn);
-        let missing: Vec<_> = derivation.kept.iter().copied().filter(|&buffer| find(buffer).is_none()).collect();
-        let mut made = self.compute(session, &missing, stream)?;
+        let mut visited = lock(&derivation.visited);
+        visited.retain(|_, shelf| shelf.strong_count() > 0);
+        let mut claim = |shelf: &Arc<Shelf>, derived: &mut Derived| {
+            visited.insert(Arc::as_ptr(shelf) as usize, Arc::downgrade(shelf));
+            derived.users.insert(derivation.id);
+            derived.memory.clone()
+        };
+        let mut find = |buffer: usize| {
+            let (shelf, _) = home(buffer)?;
+            Some(claim(shelf, lock(shelf).get_mut(&lineages[&buffer].digest)?))
+        };
+        let found: Vec<_> = derivation.kept.iter().map(|&buffer| (buffer, find(buffer))).collect();
+        let missing: Vec<_> = found.iter().filter(|(_, memory)| memory.is_none()).map(|&(buffer, _)| buffer).collect();
+        let made = self.compute(session, &missing, stream)?;
+        // What a capture records has not been computed, so nothing else may use it.
+        let recorded = self.is_capturing(stream);
         session.derived.clear();
         session.volatile.clear();
-        for &buffer in &derivation.kept {
-            let memory = match (made.remove(&buffer), home(buffer)) {
-                (Some(memory), Some((shelf, sources))) => {
-                    let mut shelf = lock(shelf);
-                    shelf.retain(|_, old| old.sources.iter().all(|source| source.strong_count() > 0));
+        for (buffer, found) in found {
+            let memory = match (found, home(buffer).filter(|_| !recorded)) {
+                (Some(memory), _) => memory,
+                (None, Some((shelf, sources))) => {
+                    let mut entries = lock(shelf);
+                    entries.retain(|_, old| old.sources.iter().all(|source| source.strong_count() > 0));
                     let sources = sources.iter().map(|(_, shelf)| Arc::downgrade(shelf)).collect();
-                    shelf.entry(lineages[&buffer].digest).or_insert(Derived { memory, sources }).memory.clone()
+                    let new = Derived { memory: made[&buffer].clone(), sources, users: Default::default() };
+                    claim(shelf, entries.entry(lineages[&buffer].digest).or_insert(new))
                 }
-                (Some(memory), None) => session.volatile.push_mut(memory).clone(),
-                (None, _) => find(buffer).expect("it stays while its sources are borrowed"),
+                (None, None) => session.volatile.push_mut(made[&buffer].clone()).clone(),
             };
             session.addresses[buffer] = memory.address();
             session.derived.push(Arc::downgrade(&memory));

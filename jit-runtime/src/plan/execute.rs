@@ -160,6 +160,13 @@ impl Plan {
         Ok(())
     }
 
+    /// Whether the caller is capturing this stream into a CUDA graph.
+    #[inline]
+    pub(super) fn is_capturing(&self, stream: RawStream) -> bool {
+        let backend = self.device().backend();
+        self.device().is_cuda() && stream != backend.stream() && backend.is_capturing(stream)
+    }
+
     /// # Safety
     /// The session is ready, with its inputs still borrowed, and holds outputs that passed their checks.
     #[inline]
@@ -172,11 +179,10 @@ impl Plan {
         let calls = self.0.module.build.setup..self.0.module.build.calls.len();
         // SAFETY: the caller's promise covers the symbols, and the sizes and overlaps of all buffers.
         let launched = unsafe { self.0.loaded.launch(calls, session.frame(stream)) };
-        let backend = self.device().backend();
-        if self.device().is_cuda() && stream != backend.stream() && backend.is_capturing(stream) {
+        if self.is_capturing(stream) {
             // The caller's graph may replay at any time, so it owns the code and all memory that is not the caller's.
             let derived: Vec<_> = session.derived.iter().filter_map(Weak::upgrade).collect();
-            backend.keep_for_capture(stream, Box::new((self.clone(), derived, scratch.take())))?;
+            self.device().backend().keep_for_capture(stream, Box::new((self.clone(), derived, scratch.take())))?;
         }
         launched.map_err(|error| self.blame(error))
     }

@@ -1,11 +1,11 @@
 //! Calls by position: of a whole plan, or of one of its functions.
 
-use super::argument::Given;
-use super::{Argument, Plan, Timing};
+use super::{Argument, Plan, Timing, Uid};
 use crate::backend::Frame;
 use crate::compile::{ALIGNMENT, Home};
 use crate::error::{Error, Result, err};
 use crate::graph::Symbol;
+use crate::layout::MAX_ELEMENTS;
 use crate::module::{Formal, Prototype};
 use crate::tensor::{Tensor, TensorRef, watch};
 
@@ -21,20 +21,19 @@ impl Plan {
     /// Executes on its [`inputs`](Self::inputs) and then its [`scalars`](Self::scalars), in order, and gives new outputs.
     pub fn launch<'a>(&self, arguments: impl IntoIterator<Item: Into<Argument<'a>>>) -> Result<Vec<Tensor>> {
         let arguments: Vec<Argument<'_>> = arguments.into_iter().map(Into::into).collect();
-        let (inputs, scalars, shown) = (self.inputs(), self.scalars(), format!("{arguments:?}"));
+        let inputs = || (0..self.captured().len()).filter(|&at| self.captured()[at].is_none()).map(Uid::input);
         let launch = || {
-            check_count(inputs.len() + scalars.len(), arguments.len())?;
-            let (mut arguments, mut binding) = (arguments.into_iter(), self.bind());
-            for (input, argument) in inputs.iter().zip(&mut arguments) {
-                binding = binding.input(input.uid(), tensor(argument).map_err(|error| error.context(input))?);
+            check_count(inputs().count() + self.0.checks.scalars.len(), arguments.len())?;
+            let (mut arguments, mut binding) = (arguments.iter(), self.bind());
+            for (uid, argument) in inputs().zip(&mut arguments) {
+                binding = binding.input(uid, argument.tensor().map_err(|error| error.context(self.title(uid)))?);
             }
-            scalars
-                .iter()
-                .zip(arguments)
-                .fold(binding, |binding, (scalar, value)| binding.scalar(scalar.uid(), value))
-                .run()
+            for (&symbol, argument) in self.0.checks.scalars.iter().zip(arguments) {
+                binding = binding.scalar(Uid::scalar(symbol), argument.reborrow());
+            }
+            binding.run()
         };
-        launch().map_err(|error| self.blame_call("launch", &shown, error))
+        launch().map_err(|error| self.blame_call("launch", &arguments, error))
     }
 
     /// One of the [`functions`](crate::Module::functions) of its module.
@@ -45,19 +44,19 @@ impl Plan {
         Ok(Function { plan: self.clone(), call, prototype })
     }
 
-    fn blame_call(&self, function: impl std::fmt::Display, arguments: &str, error: Error) -> Error {
-        error.context(format_args!("`{function}` of {}, called with {arguments}", self.module().title()))
+    fn blame_call(&self, function: impl std::fmt::Display, arguments: &[Argument<'_>], error: Error) -> Error {
+        const SHOWN: usize = 16;
+        let (shown, rest) = arguments.split_at(arguments.len().min(SHOWN));
+        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        error.context(format_args!("`{function}` of {}, called with {shown:?}{more}", self.module().title()))
     }
 }
 
 fn check_count(expected: usize, given: usize) -> Result<()> {
-    if expected == given { Ok(()) } else { Err(err!(Argument, "it takes {expected} arguments, not {given}")) }
-}
-
-fn tensor(argument: Argument<'_>) -> Result<TensorRef<'_>> {
-    match argument.0 {
-        Given::Tensor(tensor) => tensor,
-        Given::Number(number) => Err(err!(Argument, "expected a tensor, and got {number}")),
+    if expected == given {
+        Ok(())
+    } else {
+        Err(err!(Argument, "it takes {expected} argument{}, not {given}", if expected == 1 { "" } else { "s" }))
     }
 }
 
@@ -87,21 +86,22 @@ impl Function {
         arguments: impl IntoIterator<Item: Into<Argument<'a>>>,
         work: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<T>,
     ) -> Result<T> {
-        let mut arguments: Vec<Argument<'_>> = arguments.into_iter().map(Into::into).collect();
-        let (plan, shown) = (&self.plan, format!("{arguments:?}"));
+        let (plan, arguments): (_, Vec<Argument<'_>>) = (&self.plan, arguments.into_iter().map(Into::into).collect());
         let call = || {
             check_count(self.prototype.parameters.len(), arguments.len())?;
-            let symbols = self.symbols(&arguments.split_off(arguments.len() - plan.signature().symbols.len()))?;
-            let numbered =
-                |(at, argument)| tensor(argument).map_err(|error| error.context(format_args!("argument {at}")));
-            let tensors = arguments.into_iter().enumerate().map(numbered).collect::<Result<Vec<_>>>()?;
+            let (tensors, scalars) = arguments.split_at(arguments.len() - plan.signature().symbols.len());
+            let tensors = tensors
+                .iter()
+                .zip(0..)
+                .map(|(argument, at)| argument.tensor().map_err(|error| error.context(format_args!("argument {at}"))));
+            let (tensors, symbols) = (tensors.collect::<Result<Vec<_>>>()?, self.symbols(scalars)?);
             let (addresses, stream) = (self.addresses(&tensors, &symbols)?, plan.device().backend().stream());
             tensors.iter().try_for_each(|tensor| tensor.used_on(stream))?;
             let frame = Frame { addresses: &addresses, symbols: &symbols, stream };
             // SAFETY: the symbols meet the guards, and the call's buffers are borrowed, large enough and apart.
             work(&mut || unsafe { plan.0.loaded.launch(self.call..self.call + 1, frame) })
         };
-        call().map_err(|error| plan.blame_call(&self.prototype, &shown, error))
+        call().map_err(|error| plan.blame_call(&self.prototype, &arguments, error))
     }
 
     fn symbols(&self, arguments: &[Argument<'_>]) -> Result<Vec<i64>> {
@@ -109,7 +109,7 @@ impl Function {
         let value = |((formal, symbol), argument): ((&Formal, &Symbol), &Argument<'_>)| {
             let Formal::Scalar { name, dtype } = formal else { unreachable!("the scalars come last") };
             let value = argument.symbol(*dtype).map_err(|error| error.context(name))?;
-            let valid = value >= 0 || matches!(symbol, Symbol::Scalar { .. });
+            let valid = (0..=MAX_ELEMENTS as i64).contains(&value) || matches!(symbol, Symbol::Scalar { .. });
             if valid { Ok(value) } else { Err(err!(Argument, "{name} is a size or a stride, and cannot be {value}")) }
         };
         let symbols =

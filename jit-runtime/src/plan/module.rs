@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::choose::{Order, warn_of_fallback};
+use super::uid::fixed;
 use super::{Plan, explain};
 use crate::ambient::ambient;
 use crate::device::Device;
 use crate::error::{Result, err};
-use crate::expr::Expr;
+
 use crate::graph::{Input, Ir, Port, file};
 use crate::module::{self, Build, Call, Folder, Prototype, Step};
 use crate::options::Options;
@@ -100,8 +101,8 @@ impl Module {
     /// device cannot run is an error.
     ///
     /// # Safety
-    /// A module is native code, which the plan runs. It must have been exported by gpu-jit and not
-    /// edited since. Its checksums catch damage, and not forgery.
+    /// A module is native code, which the plan runs. It must have been built by gpu-jit, from a graph
+    /// whose custom kernels are sound, and not edited since. Its checksums catch damage, and not forgery.
     pub unsafe fn load(&self, device: &Device) -> Result<Plan> {
         let load = || {
             let Build { target, artifacts, calls, .. } = &*self.build;
@@ -172,7 +173,6 @@ fn span(tensor: &Tensor) -> Result<Tensor> {
 }
 
 fn restore(span: &Tensor, port: &Port) -> Result<Tensor> {
-    let fixed = |exprs: &[Expr]| exprs.iter().map(|each| each.as_const()?.try_into().ok()).collect::<Option<Vec<_>>>();
     let layout = fixed(&port.shape).zip(fixed(&port.strides));
     let (shape, strides) = layout.ok_or_else(|| err!(Format, "the constant `{}` has dynamic sizes", port.name))?;
     span.as_strided(shape, strides, span.offset())

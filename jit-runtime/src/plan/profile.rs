@@ -67,6 +67,22 @@ pub struct StepTime {
     pub flops: u64,
 }
 
+impl StepTime {
+    /// Its bytes over its time, in 10^9 a second.
+    pub fn gb_per_s(&self) -> f64 {
+        self.rate(self.bytes)
+    }
+
+    /// Its operations over its time, in 10^9 a second.
+    pub fn gflop_per_s(&self) -> f64 {
+        self.rate(self.flops)
+    }
+
+    fn rate(&self, count: u64) -> f64 {
+        if self.ms > 0.0 { count as f64 / self.ms / 1e6 } else { 0.0 }
+    }
+}
+
 fn own_stream(backend: &dyn Backend, stream: RawStream) -> Result<()> {
     let own = backend.is_host() || stream == backend.stream();
     if own { Ok(()) } else { Err(err!(Argument, "a profile runs on the device's own stream")) }
@@ -113,9 +129,9 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: f64 = self.steps.iter().map(|row| row.ms).sum();
         writeln!(f, "step         ms  share        bytes     GB/s  GFLOP/s  engine          name")?;
-        for StepTime { step, name, engine, ms, bytes, flops } in &self.steps {
-            let rate = |count: u64| if *ms > 0.0 { count as f64 / ms / 1e6 } else { 0.0 };
-            let (share, bandwidth, speed) = (100.0 * ms / total.max(f64::MIN_POSITIVE), rate(*bytes), rate(*flops));
+        for row @ StepTime { step, name, engine, ms, bytes, .. } in &self.steps {
+            let (share, bandwidth, speed) =
+                (100.0 * ms / total.max(f64::MIN_POSITIVE), row.gb_per_s(), row.gflop_per_s());
             writeln!(
                 f,
                 "{step:>4} {ms:>10.4} {share:>5.1}% {bytes:>12} {bandwidth:>8.1} {speed:>8.1}  {engine:<15} {name}"

@@ -32,7 +32,7 @@ pub(super) struct Session {
     pub stamps: Option<Vec<(u64, u64, usize)>>,
     /// The derived memory. Its sources own it, so that it goes when they do.
     pub derived: Vec<Weak<dyn Memory>>,
-    /// Derived memory with a foreign source, which cannot own it.
+    /// Derived memory that no source owns: one is foreign, or it was only recorded in a capture.
     pub volatile: Vec<Arc<dyn Memory>>,
     /// Room for the check of overlaps.
     pub spans: Vec<((usize, usize), usize)>,

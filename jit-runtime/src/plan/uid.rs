@@ -52,12 +52,25 @@ pub struct Parameter {
     name: String,
     dtype: DType,
     shape: Vec<Expr>,
+    strides: Vec<Expr>,
     state: bool,
+}
+
+/// Sizes or strides that hold no symbol.
+pub(super) fn fixed(exprs: &[Expr]) -> Option<Vec<usize>> {
+    exprs.iter().map(|each| each.as_const()?.try_into().ok()).collect()
 }
 
 impl Parameter {
     fn tensor(uid: Uid, port: &Port, state: bool) -> Self {
-        Self { uid, name: port.name.clone(), dtype: port.dtype, shape: port.shape.clone(), state }
+        Self {
+            uid,
+            name: port.name.clone(),
+            dtype: port.dtype,
+            shape: port.shape.clone(),
+            strides: port.strides.clone(),
+            state,
+        }
     }
 
     /// What binds it.
@@ -77,7 +90,12 @@ impl Parameter {
 
     /// Its sizes; `None` if one is dynamic.
     pub fn shape(&self) -> Option<Vec<usize>> {
-        self.shape.iter().map(|size| size.as_const()?.try_into().ok()).collect()
+        fixed(&self.shape)
+    }
+
+    /// Its strides, in elements; `None` if one is dynamic.
+    pub fn strides(&self) -> Option<Vec<usize>> {
+        fixed(&self.strides)
     }
 
     /// Whether it is an input that the plan updates in place.
@@ -110,7 +128,14 @@ impl Module {
     pub fn scalars(&self) -> Vec<Parameter> {
         let scalar = |(at, symbol): (usize, &Symbol)| {
             let Symbol::Scalar { name, dtype } = symbol else { return None };
-            Some(Parameter { uid: Uid::scalar(at), name: name.clone(), dtype: *dtype, shape: Vec::new(), state: false })
+            Some(Parameter {
+                uid: Uid::scalar(at),
+                name: name.clone(),
+                dtype: *dtype,
+                shape: Vec::new(),
+                strides: Vec::new(),
+                state: false,
+            })
         };
         self.ir.signature.symbols.iter().enumerate().filter_map(scalar).collect()
     }

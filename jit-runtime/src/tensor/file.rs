@@ -155,6 +155,9 @@ fn serialize<'a, N: AsRef<str>, T>(
 ) -> Result<T> {
     let mut copies = BTreeMap::new();
     for (name, tensor) in tensors {
+        if name.as_ref() == "__metadata__" {
+            return Err(err!(Argument, "the format reserves the name `__metadata__`"));
+        }
         if copies.insert(name.as_ref().to_owned(), (tensor, tensor.to_bytes()?)).is_some() {
             return Err(err!(Argument, "two tensors are named `{}`", name.as_ref()));
         }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::Memory;
 use crate::device::Device;
@@ -29,6 +29,8 @@ pub(crate) struct Derived {
     pub memory: Arc<dyn Memory>,
     /// The shelves of its sources. It is of no more use once one of them has gone.
     pub sources: Vec<Weak<Shelf>>,
+    /// The ids of the plans that have used it. It goes with the last of them.
+    pub users: FxHashSet<u64>,
 }
 
 impl Storage {

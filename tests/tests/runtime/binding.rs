@@ -1,7 +1,7 @@
 //! What a plan checks when it binds, and executing many times.
 
 use gpu_jit::prelude::*;
-use gpu_jit::{Binding, Runtime, TensorRef};
+use gpu_jit::{Argument, Binding, ErrorKind, Runtime, TensorRef};
 use gpu_jit_tests::{cpu, devices};
 
 use crate::{HEAP, floats, graph, read, refused, two_layers, two_layers_case};
@@ -137,5 +137,90 @@ fn a_bound_plan_takes_new_scalars_and_inputs_and_allocates_nothing() {
         assert_eq!(bound.to_vec::<f32>(sum_id).unwrap(), [54.0]);
         drop(bound);
         assert_eq!(read(&log), [10.0, 21.0, 0.0, 23.0]);
+    }
+}
+
+#[test]
+fn a_bound_plan_with_packed_weights_a_workspace_and_many_threads_allocates_nothing() {
+    let (x, w) = (floats(&[1.0; 96 * 96], [96, 96], &cpu()), floats(&[1.0; 96 * 96], [96, 96], &cpu()).constant());
+    let g = graph(&cpu());
+    let [x_in, w_in] = [&x, &w].map(|tensor| g.input(tensor));
+    let y = x_in.matmul(w_in).softmax(-1).cumsum(1).matmul(w_in).reshape([1, 1, 96, 96]);
+    let (plan, [x_id, w_id, y_id]) =
+        g.build([x_in, w_in, y.scaled_dot_product_attention(y, y, Attention::new())], &Options::new()).unwrap();
+    let mut y = plan.empty(y_id).unwrap();
+    let mut bound = plan.bind().input(x_id, &x).input(w_id, &w).output(y_id, &mut y).prepare().unwrap();
+    // Each thread makes its own scratch memory when it first takes a part in a step.
+    let allocations = (0..20).map(|_| {
+        let before = HEAP.get().0;
+        bound.execute().unwrap();
+        HEAP.get().0 - before
+    });
+    assert_eq!(allocations.min(), Some(0), "{plan}");
+    assert!(bound.to_vec::<f32>(y_id).unwrap().iter().all(|y| (y - 48.5).abs() < 1e-3));
+}
+
+#[gpu_jit(run, dynamic)]
+fn outer(g: &Graph, x: &Tensor) -> Value {
+    g.input(x).unsqueeze(1) + g.input(x)
+}
+
+#[gpu_jit(run, dynamic)]
+fn outer_total(g: &Graph, x: &Tensor) -> Value {
+    (g.input(x).unsqueeze(1) + g.input(x)).cumsum(1).sum([0, 1])
+}
+
+#[test]
+fn an_output_or_a_workspace_that_is_too_large_is_an_error_that_the_plan_survives() {
+    for device in devices() {
+        let ones = |count: usize| floats(&[1.0], [1], &device).expand([count]).unwrap();
+        for function in [outer, outer_total] {
+            assert_eq!(function(&ones(1 << 23)).unwrap_err().kind(), ErrorKind::OutOfMemory);
+            refused(function(&ones(1 << 40)), &["plan `outer"]);
+        }
+        assert_eq!(
+            (read(&outer(&ones(2)).unwrap()), read(&outer_total(&ones(2)).unwrap())),
+            (vec![2.0; 4], vec![12.0])
+        );
+    }
+}
+
+#[test]
+fn an_output_whose_elements_overlap_is_refused() {
+    for device in devices() {
+        let (plan, [x_id, w_id, y_id]) = two_layers(2, &device, &Options::new());
+        let ([x, w], _) = two_layers_case(2, 1.0, &device);
+        let mut y = floats(&[9.0; 2], [2], &device).expand([2, 2]).unwrap();
+        refused(plan.bind().input(x_id, &x).input(w_id, &w).output(y_id, &mut y).execute(), &["output `y`", "[0, 1]"]);
+        let mut log = floats(&[9.0], [1], &device).expand([4]).unwrap();
+        let one = floats(&[1.0], [1], &device);
+        let planned = record(&mut log, &one, Runtime(0));
+        refused(
+            planned.and_then(|(plan, _)| plan.launch([(&mut log).into(), Argument::from(&one), 0.into()])),
+            &["overlap"],
+        );
+        assert_eq!((read(&y), read(&log)), (vec![9.0; 4], vec![9.0; 4]));
+    }
+}
+
+#[gpu_jit(run)]
+fn truths(g: &Graph, flags: &Tensor) -> [Value; 5] {
+    let flags = g.input(flags);
+    let count = |flags: Value| flags.to_dtype(DType::F32).sum([0]);
+    let shifted = flags.flip([0]);
+    [
+        count(flags),
+        count(!flags),
+        count(flags & shifted),
+        count(flags.eq(shifted)),
+        flags.cumsum(0).amax([0]).to_dtype(DType::F32),
+    ]
+}
+
+#[test]
+fn kernels_read_any_byte_but_zero_as_true() {
+    for device in devices() {
+        let flags = Tensor::from_bytes(&[2, 0, 255, 128, 0, 1].repeat(11), [66], DType::Bool, &device).unwrap();
+        assert_eq!(truths(&flags).unwrap().map(|total| read(&total)[0]), [44.0, 22.0, 44.0, 66.0, 44.0], "{device}");
     }
 }

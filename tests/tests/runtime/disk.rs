@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gpu_jit::prelude::*;
 use gpu_jit::{DiskCache, Module};
-use gpu_jit_tests::{Rng, cpu, setting, skip};
+use gpu_jit_tests::{Rng, cpu, setting};
 
 use crate::child::{self, finish, run};
 use crate::{floats, graph, read};
@@ -160,12 +160,8 @@ fn a_folder_that_is_shared_full_or_read_only_gives_one_warning() {
     warns(&mut lab.worker(2, 3), "others can write");
     assert_eq!((lab.compiles(), lab.entries().len()), (2, 1));
     chmod(0o500);
-    if fs::write(lab.path("cache/probe"), "").is_ok() {
-        skip("a read-only cache: this user writes anywhere");
-    } else {
-        warns(&mut lab.worker(2, 4), "cannot keep plans");
-        assert_eq!(lab.compiles(), 2);
-    }
+    warns(child::obeying_modes(&mut lab.worker(2, 4)), "cannot keep plans");
+    assert_eq!((lab.compiles(), lab.entries().len()), (2, 1));
     chmod(0o700);
 }
 

@@ -134,7 +134,7 @@ fn one_function_is_listed_called_and_profiled_with_its_arguments_checked() {
         refused(function.call([&x, &y]), &["argument 1 is written"]);
         refused(function.call([Argument::from(&short), (&mut y).into()]), &["argument 0", "at least 3", "f32[2]"]);
         refused(function.call([Argument::from(1), (&mut y).into()]), &["argument 0", "expected a tensor"]);
-        refused(plan.launch([&x, &x]), &["`launch`", "takes 1 arguments, not 2", path]);
+        refused(plan.launch([&x, &x]), &["`launch`", "takes 1 argument, not 2", path]);
         assert_eq!(read(&y), [0.0; 3]);
         function.call([Argument::from(&x), (&mut y).into()]).unwrap();
         assert_eq!(read(&y), [1.0, 4.0, 9.0]);
