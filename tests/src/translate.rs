@@ -10,7 +10,14 @@ use crate::dtype;
 pub fn translate(call: &Call, g: &Graph, values: &[Value]) -> Option<Vec<Value>> {
     let args = Args { call, g, values };
     let x = args.value(0);
+    if let Some((ty, call)) = call.without_dtype() {
+        let cast = |values: &[Value]| values.iter().map(|value| value.to_dtype(dtype(ty))).collect::<Vec<_>>();
+        return Some(cast(&translate(&call, g, &cast(values))?));
+    }
     match call.op.as_str() {
+        "max_pool2d" if call.arg(6).flag() => {
+            Some(<[_; 2]>::from(x?.max_pool2d_with_indices(args.dims(1)?, args.max_pool())).into())
+        }
         "topk" => Some(<[_; 2]>::from(x?.topk(args.dim(1)?, args.int(2, -1), args.int(3, 1) != 0)).into()),
         "sort" => Some(<[_; 2]>::from(x?.sort(args.int(1, -1), call.arg(2).flag())).into()),
         "chunk" => Some(x?.chunk(args.size(1)?, args.int(2, 0))),
@@ -96,6 +103,15 @@ impl Args<'_> {
         let axes = if *self.call.arg(place) == Arg::None { Axes::from(..) } else { self.dims(place)?.into() };
         Some(if self.call.arg(keep).flag() { keepdim(axes) } else { axes })
     }
+
+    fn pool(&self) -> Pool {
+        let stride = self.dims(2).filter(|stride| !stride.is_empty());
+        stride.into_iter().fold(Pool::new().padding(self.dims_or(3, 0)), Pool::stride)
+    }
+
+    fn max_pool(&self) -> Pool {
+        self.pool().dilation(self.dims_or(4, 1)).ceil_mode(self.call.arg(5).flag())
+    }
 }
 
 /// Returns from the caller if the operation is one of these methods, which all take the same arguments.
@@ -110,11 +126,13 @@ macro_rules! methods {
 
 fn unary(args: &Args) -> Option<Value> {
     let x = args.value(0)?;
-    methods!(args, x(): abs sign square floor ceil trunc round bitwise_not logical_not isnan isinf isfinite reciprocal);
-    methods!(args, x(): sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf);
+    methods!(args, x(): abs sign square floor ceil trunc bitwise_not logical_not isnan isinf isfinite reciprocal);
+    methods!(args, x(): sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan tanh erf);
     methods!(args, x(): relu relu6 sigmoid logsigmoid hardsigmoid silu selu mish hardswish);
     Some(match (args.op(), args.call.arg(1)) {
         ("neg", _) => -x,
+        ("round", &Arg::Int(decimals)) => x.round_decimals(decimals as i32),
+        ("round", _) => x.round(),
         ("to", &Arg::Type(ty)) => x.to_dtype(dtype(ty)),
         ("gelu", mode) if mode.text() == "tanh" => x.gelu_tanh(),
         ("gelu", _) => x.gelu(),
@@ -126,14 +144,19 @@ fn unary(args: &Args) -> Option<Value> {
 }
 
 fn binary(args: &Args) -> Option<Value> {
-    let Some(x) = args.value(0) else {
-        return match (args.op(), args.call.arg(0), args.value(1)?) {
-            ("sub", &Arg::Int(int), x) => Some(int - x),
-            ("div", &Arg::Int(int), x) => Some(int / x),
-            ("sub", &Arg::Float(float), x) => Some(float - x),
-            ("div", &Arg::Float(float), x) => Some(float / x),
-            _ => None,
-        };
+    let x = match (args.op(), args.call.arg(0), args.value(1), args.call.arg(2)) {
+        (_, &Arg::Value(x), ..) => args.values[x],
+        ("sub", &Arg::Int(int), Some(x), Arg::None) => return Some(int - x),
+        ("div", &Arg::Int(int), Some(x), Arg::None) => return Some(int / x),
+        ("sub", &Arg::Float(float), Some(x), Arg::None) => return Some(float - x),
+        ("div", &Arg::Float(float), Some(x), Arg::None) => return Some(float / x),
+        ("arange" | "linspace" | "eye" | "full" | "rand", ..) => return None,
+        (_, _, Some(_), _) => args.g.number(args.operand(0)?),
+        // Of two numbers, PyTorch makes a tensor of its default type.
+        (_, Arg::Float(_), ..) => args.g.full((), args.operand(0)?, DType::F32),
+        (_, Arg::Bool(_), ..) => args.g.full((), args.operand(0)?, DType::Bool),
+        (_, Arg::Int(_), ..) => args.g.full((), args.operand(0)?, DType::I64),
+        _ => return None,
     };
     if args.op() == "clamp" {
         return match (args.operand(1), args.operand(2)) {
@@ -149,8 +172,8 @@ fn binary(args: &Args) -> Option<Value> {
     Some(match (args.op(), args.operand(2)) {
         ("add", None) => x + other,
         ("sub", None) => x - other,
-        ("add", Some(alpha)) => x + args.value(1)? * alpha,
-        ("sub", Some(alpha)) => x - args.value(1)? * alpha,
+        ("add", Some(alpha)) => x + args.value(1).unwrap_or_else(|| args.g.number(other)) * alpha,
+        ("sub", Some(alpha)) => x - args.value(1).unwrap_or_else(|| args.g.number(other)) * alpha,
         ("mul", _) => x * other,
         ("div", _) => x / other,
         ("where", if_false) => x.where_(other, if_false?),
@@ -201,10 +224,18 @@ fn movement(args: &Args) -> Option<Value> {
 fn indexing(args: &Args) -> Option<Value> {
     let (x, axis) = (args.value(0)?, args.int(1, 0));
     methods!(args, x(axis, args.value(2)?): gather index_select);
-    methods!(args, x(axis, args.value(2)?, args.operand(3)?): scatter scatter_add);
     methods!(args, x(axis, args.value(2)?, args.value(3)?): index_copy index_add);
     Some(match args.op() {
-        "embedding" => x.embedding(args.value(1)?),
+        "scatter" | "scatter_add" => match (args.op(), args.call.arg(4).text()) {
+            ("scatter", "") => x.scatter(axis, args.value(2)?, args.operand(3)?),
+            (_, "multiply") => x.scatter_mul(axis, args.value(2)?, args.operand(3)?),
+            _ => x.scatter_add(axis, args.value(2)?, args.operand(3)?),
+        },
+        // The other options concern only gradients.
+        "embedding" => x.embedding(match args.call.arg(3).float() {
+            Some(max_norm) => args.value(1)?.renorm(args.float(4, 2.0), 0, max_norm),
+            None => args.value(1)?,
+        }),
         "one_hot" => x.one_hot(args.dim(1)?),
         "index" => x.index(args.list(1)?),
         "index_put" => x.index_put(args.list(1)?, args.operand(2)?, args.call.arg(3).flag()),
@@ -250,14 +281,10 @@ fn window(args: &Args) -> Option<Value> {
         let conv = conv.groups(args.size(6).unwrap_or(1));
         if args.call.arg(4).text() == "same" { conv.same() } else { conv.padding(args.dims_or(4, 0)) }
     };
-    let pool = || {
-        let stride = args.dims(2).filter(|stride| !stride.is_empty());
-        stride.into_iter().fold(Pool::new().padding(args.dims_or(3, 0)), Pool::stride)
-    };
-    let average = || pool().ceil_mode(flag(4)).count_include_pad(args.int(5, 1) != 0);
+    let average = || args.pool().ceil_mode(flag(4)).count_include_pad(args.int(5, 1) != 0);
     methods!(args, x(args.value(1)?, conv(5)): conv1d conv2d);
     methods!(args, x(args.value(1)?, conv(7).output_padding(args.dims_or(5, 0))): conv_transpose1d conv_transpose2d);
-    methods!(args, x(args.dims(1)?, pool().dilation(args.dims_or(4, 1)).ceil_mode(flag(5))): max_pool1d max_pool2d);
+    methods!(args, x(args.dims(1)?, args.max_pool()): max_pool1d max_pool2d);
     methods!(args, x(args.dims(1)?, average().divisor_override(args.call.arg(6).int())): avg_pool1d avg_pool2d);
     methods!(args, x(args.dims(1)?): adaptive_avg_pool2d adaptive_max_pool2d upsample_nearest2d);
     methods!(args, x(args.dims(1)?, flag(2)): upsample_bilinear2d);

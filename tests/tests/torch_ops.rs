@@ -21,8 +21,14 @@ struct Case {
     results: Vec<Array>,
 }
 
+/// A type by our name for it, or by PyTorch's.
+fn named(name: &str) -> Option<Type> {
+    let short = name.trim_start_matches("torch.").replace("float", "f").replace("uint", "u").replace("int", "i");
+    Type::ALL.into_iter().find(|&ty| short == dtype(ty).to_string())
+}
+
 fn array(json: &Json) -> Option<Array> {
-    let ty = Type::ALL.into_iter().find(|&ty| json["dtype"] == dtype(ty).to_string())?;
+    let ty = named(json["dtype"].as_str()?)?;
     let shape = json["shape"].as_array()?.iter().map(|size| Some(size.as_u64()? as usize)).collect::<Option<_>>()?;
     let number = |json: &Json| match ty.is_float() {
         true => Some(Number::exact(ty.round(json.as_f64().or_else(|| json.as_str()?.parse().ok())?))),
@@ -36,6 +42,7 @@ fn argument(json: &Json, inputs: &mut Vec<Rc<Array>>) -> Option<Arg> {
         Json::Null => Arg::None,
         Json::Bool(flag) => Arg::Bool(*flag),
         Json::Number(number) => number.as_i64().map_or(Arg::Float(number.as_f64()?), Arg::Int),
+        Json::String(text) if let Some(ty) = named(text) => Arg::Type(ty),
         Json::String(text) => text.parse().map_or(Arg::Text(text.clone()), Arg::Float),
         Json::Array(items) => Arg::List(items.iter().map(|item| argument(item, inputs)).collect::<Option<_>>()?),
         Json::Object(_) => {
@@ -52,12 +59,32 @@ fn case(number: usize, json: &Json) -> Option<Case> {
     for (name, arg) in json["kwargs"].as_object().into_iter().flatten() {
         call.set(name, argument(arg, &mut inputs)?)?;
     }
-    // PyTorch reads this start on the host, so it is a number and not data.
-    if let ("narrow", &Arg::Value(start)) = (call.op.as_str(), call.arg(2)) {
-        call.args[2] = Arg::Int(inputs[start].data[0].value() as i64);
+    match (call.op.as_str(), call.arg(1), call.arg(2)) {
+        // PyTorch reads this start on the host, so it is a number and not data.
+        ("narrow", _, &Arg::Value(start)) => call.args[2] = Arg::Int(inputs[start].data[0].value() as i64),
+        ("var" | "std", Arg::Bool(_), _) => call.args.insert(1, Arg::None),
+        ("div", _, Arg::Text(rounding)) => call = Call { op: format!("{rounding}_divide"), args: call.args[..2].into() },
+        _ => {}
     }
     let results = json["result"].as_array().map_or(std::slice::from_ref(&json["result"]), Vec::as_slice);
-    Some(Case { number, call, inputs, results: results.iter().map(array).collect::<Option<_>>()? })
+    let mut case = Case { number, call, inputs, results: results.iter().map(array).collect::<Option<_>>()? };
+    if case.call.op == "topk" {
+        settle_ties(&mut case)?;
+    }
+    Some(case)
+}
+
+/// PyTorch leaves open which of equal elements `topk` names. Where its choice holds the same element as the
+/// first of them, the first is expected.
+fn settle_ties(case: &mut Case) -> Option<()> {
+    let [values, firsts] = <[_; 2]>::try_from(evaluate(&case.call, &case.inputs)?).ok()?;
+    let args = vec![Arg::Value(0), Arg::Int(case.call.arg(2).int().unwrap_or(-1)), Arg::Value(1)];
+    let operands = [case.inputs[0].clone(), Rc::new(case.results.get(1)?.clone())];
+    let chosen = evaluate(&Call { op: "gather".into(), args }, &operands)?.remove(0);
+    for place in (0..chosen.data.len()).filter(|&place| Some(&chosen.data[place]) == values.data.get(place)) {
+        case.results[1].data[place] = firsts.data[place];
+    }
+    Some(())
 }
 
 fn cases() -> Option<Vec<Case>> {

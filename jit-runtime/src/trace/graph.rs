@@ -153,11 +153,6 @@ impl Graph {
         Value::new(self.id(), self.0.lock().builder.ir.push(Op::Const(Scalar::Int(0)), Vec::new(), vec![ty], None))
     }
 
-    /// A number as a value, which still takes the type of the tensor beside it.
-    pub(crate) fn number(&self, number: Operand) -> Value {
-        self.source("constant", || number.fitted(self.id(), &number.ty()?)).typing(Typing::Weak)
-    }
-
     /// The index that the next input will have, for its symbols.
     pub(crate) fn input_count(&self) -> u32 {
         self.0.lock().builder.ir.signature.inputs.len() as u32

@@ -113,6 +113,8 @@ impl Call {
     pub fn set(&mut self, name: &str, arg: Arg) -> Option<()> {
         let names = match self.op.as_str() {
             "add" | "sub" => "other alpha",
+            "div" => "other rounding_mode",
+            "round" => "decimals",
             "clamp" => "min max",
             "gelu" => "approximate",
             "leaky_relu" => "negative_slope",
@@ -121,9 +123,12 @@ impl Call {
             "var" | "std" => "dim correction|unbiased keepdim",
             "flatten" => "start_dim end_dim",
             "flip" | "permute" => "dims",
+            "scatter" => "dim index src|value reduce",
+            "embedding" => "weight padding_idx max_norm norm_type scale_grad_by_freq sparse",
+            "adaptive_avg_pool2d" => "output_size",
             "tril" | "triu" => "diagonal",
             "chunk" => "chunks dim",
-            "split" => "split_size dim",
+            "split" => "split_size|split_size_or_sections dim",
             "topk" => "k dim largest sorted",
             "pad" => "pad mode value",
             "linear" => "weight bias",
@@ -131,12 +136,13 @@ impl Call {
             "rms_norm" => "normalized_shape weight eps",
             "conv1d" | "conv2d" => "weight bias stride padding dilation groups",
             "conv_transpose1d" | "conv_transpose2d" => "weight bias stride padding output_padding groups dilation",
-            "max_pool1d" | "max_pool2d" => "kernel_size stride padding dilation ceil_mode",
+            "max_pool1d" | "max_pool2d" => "kernel_size stride padding dilation ceil_mode return_indices",
             "avg_pool1d" | "avg_pool2d" => "kernel_size stride padding ceil_mode count_include_pad divisor_override",
             "scaled_dot_product_attention" => "key value attn_mask dropout_p is_causal scale enable_gqa",
-            "cat" | "stack" | "squeeze" | "unsqueeze" | "cumsum" | "softmax" | "log_softmax" => "dim",
+            "cat" | "stack" | "squeeze" | "unsqueeze" => "dim",
+            "cumsum" | "softmax" | "log_softmax" => "dim dtype",
             "sum" | "prod" | "mean" | "amax" | "amin" | "all" | "any" | "argmax" | "argmin" | "logsumexp" => {
-                "dim keepdim"
+                "dim keepdim dtype"
             }
             _ => return None,
         };
@@ -144,6 +150,12 @@ impl Call {
         self.args.resize(self.args.len().max(place + 1), Arg::None);
         self.args[place] = arg;
         Some(())
+    }
+
+    /// The `dtype` of a reduction, to which its operand and its result are cast, and the call without it.
+    pub fn without_dtype(&self) -> Option<(Type, Self)> {
+        let [Arg::Value(_), _, .., Arg::Type(ty)] = self.args[..] else { return None };
+        Some((ty, Self { op: self.op.clone(), args: self.args[..self.args.len() - 1].into() }))
     }
 
     /// The argument at a place.

@@ -61,12 +61,22 @@ impl Graph {
         places.unsqueeze(1).eq(places).to_dtype(dtype)
     }
 
-    /// A size as an i64 with no axes. As a number does, it takes the type of the tensor beside it:
-    /// `scores * g.size(width).rsqrt()`.
+    /// A number as a value with no axes, to call a method on: `g.number(10_000.0).pow(x)`. It still takes the
+    /// type of the tensor beside it.
+    #[track_caller]
+    pub fn number(&self, number: impl Into<Operand>) -> Value {
+        let number = number.into();
+        let value = self.source("number", || {
+            ensure!(number.is_weak(), "it takes a number or a size, not a tensor");
+            number.fitted(self.id(), &number.ty()?)
+        });
+        value.typing(Typing::Weak)
+    }
+
+    /// A size as an i64 [`number`](Self::number): `scores * g.size(width).rsqrt()`.
     #[track_caller]
     pub fn size(&self, size: impl Into<Dim>) -> Value {
-        let size = Operand::from(size.into());
-        self.source("size", || size.fitted(self.id(), &Type::new(DType::I64, []))).typing(Typing::Weak)
+        self.number(size.into())
     }
 
     /// 0, 1, 2, ... up to but without `end`, as i64.

@@ -86,28 +86,39 @@ impl Value {
         })
     }
 
+    /// Runs `write` on this value, with indices and a source that have its sizes off `axis`.
+    fn scattering(
+        self,
+        axis: impl Axis,
+        index: Self,
+        source: Operand,
+        write: impl FnOnce(Self, usize, [Self; 2], Type) -> Result<Self>,
+    ) -> Result<Self> {
+        self.along(axis, |base, axis, ty| {
+            let mut index = index.indices()?.at_least_1d()?;
+            let written = index.ty()?.cast(ty.dtype);
+            if written.elements().is(0) {
+                return Ok(base);
+            }
+            ensure!(written.rank() == ty.rank(), "the indices must have the same rank as the data");
+            let mut source = match Operand::values(&[source])[..] {
+                [source] if source.ty()?.rank() > 0 => source.corner(&written.shape, None)?.cast(ty.dtype)?,
+                _ => source.fitted(self.graph, &written)?,
+            };
+            for other in (0..ty.rank()).filter(|other| *other != axis) {
+                let (size, whole) = (&written.shape[other], &ty.shape[other]);
+                self.limit(size, whole, "the indices have a size of {left} where the data has {right}")?;
+                index = index.padded(other, 0, whole - size, Fill::Value(Scalar::Int(-1)))?;
+                source = source.padded(other, 0, whole - size, Fill::Value(Scalar::Int(0)))?;
+            }
+            write(base, axis, [index, source], ty)
+        })
+    }
+
     #[track_caller]
     fn scattered(self, name: &'static str, axis: impl Axis, index: Self, source: Operand, add: bool) -> Self {
         self.op(name, &Operand::values(&[index.into(), source]), |_| {
-            self.along(axis, |base, axis, ty| {
-                let mut index = index.indices()?.at_least_1d()?;
-                let written = index.ty()?.cast(ty.dtype);
-                if written.elements().is(0) {
-                    return Ok(base);
-                }
-                ensure!(written.rank() == ty.rank(), "the indices must have the same rank as the data");
-                let mut source = match Operand::values(&[source])[..] {
-                    [source] if source.ty()?.rank() > 0 => source.corner(&written.shape, None)?.cast(ty.dtype)?,
-                    _ => source.fitted(self.graph, &written)?,
-                };
-                for other in (0..ty.rank()).filter(|other| *other != axis) {
-                    let (size, whole) = (&written.shape[other], &ty.shape[other]);
-                    self.limit(size, whole, "the indices have a size of {left} where the data has {right}")?;
-                    index = index.padded(other, 0, whole - size, Fill::Value(Scalar::Int(-1)))?;
-                    source = source.padded(other, 0, whole - size, Fill::Value(Scalar::Int(0)))?;
-                }
-                base.apply(Op::Scatter { axis, add }, &[index, source], ty)
-            })
+            self.scattering(axis, index, source, |base, axis, others, ty| base.apply(Op::Scatter { axis, add }, &others, ty))
         })
     }
 
@@ -122,6 +133,20 @@ impl Value {
     #[track_caller]
     pub fn scatter_add(self, axis: impl Axis, index: Self, source: impl Into<Operand>) -> Self {
         self.scattered("scatter_add", axis, index, source.into(), true)
+    }
+
+    /// As [`scatter`](Self::scatter), but it multiplies: PyTorch's `reduce="multiply"`. Each element of the result
+    /// looks at every index along `axis`, so this suits short axes.
+    #[track_caller]
+    pub fn scatter_mul(self, axis: impl Axis, index: Self, source: impl Into<Operand>) -> Self {
+        let source = source.into();
+        self.op("scatter_mul", &Operand::values(&[index.into(), source]), |_| {
+            self.scattering(axis, index, source, |base, axis, [index, source], ty| {
+                let places = self.positions(&ty.shape[axis], axis, ty.rank() + 1)?;
+                let factors = index.unsqueeze(axis).eq(places).where_(source.unsqueeze(axis), true);
+                (base * factors.prod(axis + 1)).cast(ty.dtype)
+            })
+        })
     }
 
     /// Writes or adds `source` to the slices that [`taken`](Self::taken) would read.

@@ -9,6 +9,7 @@ mod join;
 mod matmul;
 mod nn;
 mod operand;
+mod operators;
 mod pointwise;
 mod pool;
 mod reduce;

@@ -124,6 +124,20 @@ impl Value {
         self.map("normalize", |_| self.widened(|x| Ok(x / x.norm(crate::keepdim(axis.into())).maximum(eps))))
     }
 
+    /// Scales down each slice along `axis` whose `p`-norm is over `max_norm`, to that norm.
+    #[track_caller]
+    pub fn renorm(self, p: f64, axis: impl Axis, max_norm: f64) -> Self {
+        self.op("renorm", &[], |ty| {
+            ensure!(ty.rank() >= 2 && p > 0.0, "it needs at least 2 axes, and a positive `p`");
+            let axis = axis.within(ty.rank())?;
+            let others = crate::keepdim((0..ty.rank()).filter(|other| *other != axis).collect::<Vec<_>>());
+            self.widened(|x| {
+                let norm = if p.is_finite() { x.abs().pow(p).sum(others).pow(1.0 / p) } else { x.abs().amax(others) };
+                Ok(norm.gt(max_norm).where_(x * (max_norm / (norm + 1e-7)), x))
+            })
+        })
+    }
+
     /// The first half of `axis`, times the sigmoid of the second.
     #[track_caller]
     pub fn glu(self, axis: impl Axis) -> Self {

@@ -60,7 +60,7 @@ impl Operand {
         !matches!(self.0, Kind::Value(value) if value.typing != Typing::Weak)
     }
 
-    pub(in crate::trace) fn ty(self) -> Result<Type> {
+    pub(super) fn ty(self) -> Result<Type> {
         match self.0 {
             Kind::Value(value) => value.ty(),
             Kind::Number(_, dtype) => Ok(Type::new(dtype, [])),

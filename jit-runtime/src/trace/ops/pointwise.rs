@@ -1,7 +1,5 @@
 //! Arithmetic, comparisons, selection and casts.
 
-use std::ops;
-
 use super::Operand;
 use super::operand::{broadcast, common};
 use crate::dtype::{DType, Scalar};
@@ -23,7 +21,7 @@ impl Value {
         values[0].op(name, &values[1..], |_| Ok(body(common(operands)?)?.result_of(operands)))
     }
 
-    fn unary(self, op: Unary, dtype: DType) -> Result<Self> {
+    pub(super) fn unary(self, op: Unary, dtype: DType) -> Result<Self> {
         let x = self.cast(dtype)?;
         x.apply(Op::Unary(op), &[], x.ty()?)
     }
@@ -58,7 +56,7 @@ impl Value {
     }
 
     #[track_caller]
-    fn arithmetic(self, name: &'static str, op: Binary, operands: [Operand; 2]) -> Self {
+    pub(super) fn arithmetic(self, name: &'static str, op: Binary, operands: [Operand; 2]) -> Self {
         Self::pointwise(name, &operands, |Type { dtype, shape }| {
             let (op, dtype) = match (op, dtype) {
                 (Binary::Add, DType::Bool) => (Binary::Or, dtype),
@@ -72,7 +70,7 @@ impl Value {
 
     /// Runs an operation of several steps on two operands, which `steps` gets in one type that is not a half.
     #[track_caller]
-    fn composed(self, name: &'static str, steps: fn(Self, Self) -> Result<Self>, operands: [Operand; 2]) -> Self {
+    pub(super) fn composed(self, name: &'static str, steps: fn(Self, Self) -> Result<Self>, operands: [Operand; 2]) -> Self {
         Self::pointwise(name, &operands, |ty| {
             let dtype = self.working(ty.dtype)?;
             let [a, b] = operands.map(|operand| operand.fitted(self.graph, &Type::new(dtype.compute(), &*ty.shape)));
@@ -85,7 +83,7 @@ impl Value {
         self.ne(0) & self.lt(0).ne(divisor.lt(0))
     }
 
-    fn floored_remainder(self, divisor: Self) -> Result<Self> {
+    pub(super) fn floored_remainder(self, divisor: Self) -> Result<Self> {
         let rest = self.fmod(divisor);
         Ok(rest.overshoots(divisor).where_(rest + divisor, rest))
     }
@@ -138,6 +136,16 @@ impl Value {
                 Some(-1.0) if dtype.is_float() => 1.0 / x,
                 _ => self.binary(Binary::Pow, operands, Type::new(dtype, ty.shape))?,
             })
+        })
+    }
+
+    /// [`round`](Self::round) to so many decimal places, or for a negative count to tens, hundreds and so on.
+    #[track_caller]
+    pub fn round_decimals(self, decimals: i32) -> Self {
+        let unit = 10_f64.powf(decimals.unsigned_abs().into());
+        self.map("round_decimals", |dtype| {
+            ensure!(dtype.is_float(), "it takes only floats");
+            self.widened(|x| Ok(if decimals < 0 { (x / unit).round() * unit } else { (x * unit).round() / unit }))
         })
     }
 
@@ -274,6 +282,12 @@ maps! {
     reciprocal = |x, _| Ok(1.0 / x);
     /// The logarithm to base 10.
     log10 = |x, _| x.widened(|x| Ok(x.log2() * std::f64::consts::LOG10_2));
+    /// The inverse sine.
+    asin = |x, _| x.widened(|x| Ok(x.atan2(((1.0 - x) * (1.0 + x)).sqrt())));
+    /// The inverse cosine.
+    acos = |x, _| x.widened(|x| Ok(((1.0 - x) * (1.0 + x)).sqrt().atan2(x)));
+    /// The inverse tangent.
+    atan = |x, _| Ok(x.atan2(1));
     /// -1, 0 or 1. NaN gives 0.
     sign = |x, dtype| if dtype == DType::Bool { Ok(x) } else { Ok(x.gt(0).cast(dtype)? - x.lt(0).cast(dtype)?) };
     /// Whether each element is NaN.
@@ -337,58 +351,4 @@ logicals! {
     logical_and And "Whether neither is zero.";
     logical_or Or "Whether either is not zero.";
     logical_xor Xor "Whether exactly one is not zero.";
-}
-
-// Only `f64` and `i64` stand on the left, so that `(1.0 / x).relu()` infers.
-macro_rules! operators {
-    ($($trait:ident $method:ident $assign:ident $assign_method:ident [$($left:ty)*] $call:ident $how:expr;)*) => {$(
-        impl<T: Into<Operand>> ops::$trait<T> for Value {
-            type Output = Value;
-            #[track_caller]
-            fn $method(self, other: T) -> Value {
-                self.$call(stringify!($method), $how, [self.into(), other.into()])
-            }
-        }
-        impl<T: Into<Operand>> ops::$assign<T> for Value {
-            #[track_caller]
-            fn $assign_method(&mut self, other: T) {
-                *self = ops::$trait::$method(*self, other);
-            }
-        }
-        $(impl ops::$trait<Value> for $left {
-            type Output = Value;
-            #[track_caller]
-            fn $method(self, other: Value) -> Value {
-                other.$call(stringify!($method), $how, [self.into(), other.into()])
-            }
-        })*
-    )*};
-}
-operators! {
-    Add add AddAssign add_assign [f64 i64] arithmetic Binary::Add;
-    Sub sub SubAssign sub_assign [f64 i64] arithmetic Binary::Sub;
-    Mul mul MulAssign mul_assign [f64 i64] arithmetic Binary::Mul;
-    Div div DivAssign div_assign [f64 i64] arithmetic Binary::Div;
-    Rem rem RemAssign rem_assign [f64 i64] composed Value::floored_remainder;
-    BitAnd bitand BitAndAssign bitand_assign [i64] arithmetic Binary::And;
-    BitOr bitor BitOrAssign bitor_assign [i64] arithmetic Binary::Or;
-    BitXor bitxor BitXorAssign bitxor_assign [i64] arithmetic Binary::Xor;
-    Shl shl ShlAssign shl_assign [i64] arithmetic Binary::Shl;
-    Shr shr ShrAssign shr_assign [i64] arithmetic Binary::Shr;
-}
-
-impl ops::Neg for Value {
-    type Output = Self;
-    #[track_caller]
-    fn neg(self) -> Self {
-        self.map("neg", |dtype| self.unary(Unary::Neg, dtype))
-    }
-}
-
-impl ops::Not for Value {
-    type Output = Self;
-    #[track_caller]
-    fn not(self) -> Self {
-        self.bitwise_not()
-    }
 }

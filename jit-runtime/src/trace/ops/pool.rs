@@ -118,10 +118,14 @@ impl Sweep {
 }
 
 impl Value {
+    /// The windows of `[n, c, h, w]`, each along two new last axes.
+    fn unfolded(self, sweeps: &[Sweep], fill: Scalar) -> Result<Self> {
+        sweeps.iter().try_fold(self, |x, sweep| sweep.unfold(x, fill))
+    }
+
     /// Reduces each window of `[n, c, h, w]`.
     fn pooled(self, sweeps: &[Sweep], op: Reduction) -> Result<Self> {
-        let fill = op.identity(self.ty()?.dtype);
-        sweeps.iter().try_fold(self, |x, sweep| sweep.unfold(x, fill))?.reduced(op, &[4, 5])?.spliced(4..6, [])
+        self.unfolded(sweeps, op.identity(self.ty()?.dtype))?.reduced(op, &[4, 5])?.spliced(4..6, [])
     }
 
     #[track_caller]
@@ -154,6 +158,23 @@ impl Value {
     #[track_caller]
     pub fn max_pool2d(self, kernel: impl Dims, options: Pool) -> Self {
         self.max_pool("max_pool2d", 2, &kernel.into_dims(), options)
+    }
+
+    /// [`max_pool2d`](Self::max_pool2d), and the i64 place of each result in its image, counted row by row.
+    #[track_caller]
+    pub fn max_pool2d_with_indices(self, kernel: impl Dims, options: Pool) -> (Self, Self) {
+        let kernel = kernel.into_dims();
+        let locate = |x: Self| {
+            let (sweeps, ty) = (options.sweeps(&kernel, 2, x)?, x.ty()?);
+            // Rounded, a half value compares the same in whichever kernel it is computed.
+            let windows = x.to_dtype(ty.dtype).unfolded(&sweeps, Reduction::Max.identity(ty.dtype))?;
+            let hit = windows.eq(windows.reduced(Reduction::Max, &[4, 5])?) | windows.isnan();
+            let places = x.positions(&ty.shape[2], 2, 4)? * x.scalar(&ty.shape[3])? + x.positions(&ty.shape[3], 3, 4)?;
+            let places = hit.where_(places.unfolded(&sweeps, Scalar::Int(i64::MAX))?, i64::MAX);
+            places.reduced(Reduction::Min, &[4, 5])?.spliced(4..6, [])
+        };
+        let name = "max_pool2d_with_indices";
+        (self.max_pool(name, 2, &kernel, options.clone()), self.op(name, &[], |_| self.as_images(2, locate)))
     }
 
     /// The mean of each window of `[n, c, l]` or `[c, l]`.

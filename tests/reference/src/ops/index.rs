@@ -1,7 +1,7 @@
 //! Reads and writes at indices that are data. PyTorch raises for one out of range; the product
 //! documents that it reads 0 and writes nothing, and so does this.
 
-use super::{Args, ensure};
+use super::Args;
 use crate::Number::{self, Int, Unknown};
 use crate::array::{each_index, with};
 use crate::{Array, Type};
@@ -12,6 +12,7 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
     match args.op.as_str() {
         "embedding" => {
             let (ids, table) = (indices(0)?, args.tensor(1).filter(|table| table.rank() == 2)?);
+            let table = &args.arg(3).float().map_or(table.clone(), |most| renorm(table, args.arg(4).float(), most));
             return select(table, 0, ids).reshaped(&[&ids.shape[..], &table.shape[1..]].concat());
         }
         "one_hot" => {
@@ -35,7 +36,7 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
             let shape = with(&x.shape, axis, given.shape[0]);
             let source = args.tensor(3).filter(|source| source.ty == x.ty && source.shape == shape)?;
             let spread = Array::from_fn(given.ty, &shape, |index| given.data[index[axis]]);
-            Some(scatter(x, axis, &spread, source, args.op == "index_add"))
+            Some(scatter(x, axis, &spread, source, (args.op == "index_add").then_some(Number::plus)))
         }
         "gather" if fits => Array::from_fn(x.ty, &indices.shape, |index| {
             read(indices.at(index), base.shape[axis], x.ty, |i| base.at(&with(index, axis, i)))
@@ -48,8 +49,12 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
                 }
                 None => args.operand(3)?.promoted(x.ty),
             };
-            ensure(args.op == "scatter" || x.ty != Type::Bool)?;
-            scatter(&base, axis, &indices, &source, args.op == "scatter_add").reshaped(&x.shape)
+            let combine: Option<Combine> = match (args.op.as_str(), args.arg(4).text()) {
+                ("scatter", "") => None,
+                (_, "multiply") => Some(Number::times),
+                _ => Some(Number::plus),
+            };
+            scatter(&base, axis, &indices, &source, combine).reshaped(&x.shape)
         }
         _ => None,
     }
@@ -77,7 +82,7 @@ fn advanced(args: &Args, x: &Array) -> Option<Array> {
     let source = args.tensor(2).filter(|source| source.ty == x.ty && x.ty != Type::Bool && source.shape == shape)?;
     let source = source.reshaped(&[places.data.len(), rows.shape[1]])?;
     let spread = Array::from_fn(Type::I64, &source.shape, |index| places.data[index[0]]);
-    scatter(&rows, 0, &spread, &source, args.arg(3).flag()).reshaped(&x.shape)
+    scatter(&rows, 0, &spread, &source, args.arg(3).flag().then_some(Number::plus)).reshaped(&x.shape)
 }
 
 fn read(index: Number, size: usize, ty: Type, line: impl Fn(usize) -> Number) -> Number {
@@ -92,15 +97,26 @@ fn select(x: &Array, axis: usize, indices: &Array) -> Array {
     x.along(axis, indices.data.len(), |i, line| read(indices.data[i], x.shape[axis], x.ty, line))
 }
 
+/// The table with no row's `p`-norm over `most`.
+fn renorm(table: &Array, p: Option<f64>, most: f64) -> Array {
+    let p = p.unwrap_or(2.0);
+    table.transform(&[1], table.ty, |row| {
+        let norm = row.iter().map(|x| x.value().abs().powf(p)).sum::<f64>().powf(1.0 / p);
+        row.iter().map(|x| x.through(table.ty, |x| x * (most / (norm + 1e-7)).min(1.0))).collect()
+    })
+}
+
+type Combine = fn(Number, Number, Type) -> Number;
+
 /// Of several writes to one element, the last along the axis stays.
-fn scatter(base: &Array, axis: usize, indices: &Array, source: &Array, add: bool) -> Array {
+fn scatter(base: &Array, axis: usize, indices: &Array, source: &Array, combine: Option<Combine>) -> Array {
     let mut out = base.clone();
     each_index(&indices.shape, |index| {
         let place = |i: usize| base.place(&with(index, axis, i));
         match indices.at(index) {
             Int(i) if (0..base.shape[axis] as i64).contains(&i) => {
                 let element = &mut out.data[place(i as usize)];
-                *element = if add { element.plus(source.at(index), base.ty) } else { source.at(index) };
+                *element = combine.map_or(source.at(index), |combine| combine(*element, source.at(index), base.ty));
             }
             Int(_) => {}
             _ => (0..base.shape[axis]).for_each(|i| out.data[place(i)] = Unknown),

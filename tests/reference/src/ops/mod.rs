@@ -15,7 +15,12 @@ use crate::{Arg, Array, Call, Number, Type};
 /// The results of a call on `values`, or `None` where the operation is unknown or refuses those arguments.
 pub fn evaluate(call: &Call, values: &[Rc<Array>]) -> Option<Vec<Array>> {
     let args = Args { call, values };
+    if let Some((ty, call)) = call.without_dtype() {
+        let values: Vec<_> = values.iter().map(|value| Rc::new(value.cast(ty))).collect();
+        return Some(evaluate(&call, &values)?.iter().map(|result| result.promoted(ty)).collect());
+    }
     match call.op.as_str() {
+        "max_pool2d" if call.arg(6).flag() => window::max_pool_with_indices(&args),
         "topk" | "sort" => reduce::ranked(&args),
         "chunk" | "split" | "unbind" => shape::split(&args),
         _ => [pointwise::apply, reduce::apply, shape::apply, index::apply, layers::apply, window::apply]

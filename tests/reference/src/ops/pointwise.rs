@@ -27,6 +27,11 @@ fn unary(args: &Args) -> Option<Array> {
         "floor" => number(|x| x, f64::floor),
         "ceil" => number(|x| x, f64::ceil),
         "trunc" => number(|x| x, f64::trunc),
+        "round" if let Some(decimals) = args.int(1) => {
+            let (wide, unit) = (ty.wide(), Number::exact(10_f64.powi(decimals as i32)));
+            let whole = |x: Number| Number::spread([x.times(unit, wide)], |[x]| x.round_ties_even());
+            Some(x.map(ty, |x| whole(x).over(unit, wide).rounded(ty)))
+        }
         "round" => number(|x| x, f64::round_ties_even),
         "sign" => number(i128::signum, |x| f64::from(x > 0.0) - f64::from(x < 0.0)),
         "square" if ty != Type::Bool => Some(x.map(ty, |x| x.times(x, ty))),
@@ -69,6 +74,9 @@ fn function(args: &Args) -> Option<Array> {
         "log2" => relative(f64::log2),
         "log10" => relative(f64::log10),
         "log1p" => relative(f64::ln_1p),
+        "asin" => relative(f64::asin),
+        "acos" => relative(f64::acos),
+        "atan" => relative(f64::atan),
         "tanh" => relative(f64::tanh),
         "erf" => relative(erf),
         "sin" => turning(&f64::sin),

@@ -4,7 +4,7 @@ use super::layers::{affine, by_channel, dot};
 use super::reduce::{extreme, mean};
 use super::{Args, ensure};
 use crate::Number::{self, Unknown};
-use crate::{Arg, Array};
+use crate::{Arg, Array, Type};
 
 /// Runs an operation on `[n, c, h, w]`, adding the axes that its operand lacks and taking them off again.
 pub(super) fn apply(args: &Args) -> Option<Array> {
@@ -27,6 +27,18 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
     let y = operation(args, &x.reshaped(&shape).filter(|x| x.rank() == 4 && !x.shape[1..].contains(&0))?)?;
     let kept = (0..4).filter(|&axis| !(axis == 0 && unbatched || axis == 2 && flat));
     y.reshaped(&kept.map(|axis| y.shape[axis]).collect::<Vec<_>>())
+}
+
+/// The greatest element of each window, and the first place in its plane that the window has it at.
+pub(super) fn max_pool_with_indices(args: &Args) -> Option<Vec<Array>> {
+    let (x, greatest) = (args.tensor(0)?, apply(args)?);
+    let planes = x.reshaped(&[&[1; 4][x.rank()..], &x.shape].concat())?;
+    let first = |window: &[(i64, Number)]| {
+        let top = extreme(&window.iter().map(|pixel| pixel.1).collect::<Vec<_>>(), true);
+        window.iter().find(|pixel| pixel.1 == top).map_or(Unknown, |pixel| Number::Int(pixel.0))
+    };
+    let places = windows(args, &planes, |window, _| first(window))?;
+    Some(vec![greatest.clone(), Array { ty: Type::I64, ..places }.reshaped(&greatest.shape)?])
 }
 
 /// The element at a place in the plane, if that is inside it.
@@ -95,7 +107,19 @@ fn convolution(args: &Args, x: &Array) -> Option<Array> {
 }
 
 fn pool(args: &Args, x: &Array) -> Option<Array> {
-    let (greatest, wide) = (args.op.starts_with("max"), x.ty.wide());
+    windows(args, x, |window, padded| {
+        let (window, wide) = (window.iter().map(|pixel| pixel.1).collect::<Vec<_>>(), x.ty.wide());
+        if args.op.starts_with("max") {
+            return extreme(&window, true);
+        }
+        let count = if *args.arg(5) == Arg::Bool(false) { window.len() as i64 } else { padded };
+        Number::sum(window, wide).averaged(args.int(6).unwrap_or(count) as f64, wide).rounded(x.ty)
+    })
+}
+
+/// `reduce` gets each window's pixels with their places in the plane, and its size with the padding.
+fn windows(args: &Args, x: &Array, reduce: impl Fn(&[(i64, Number)], i64) -> Number) -> Option<Array> {
+    let greatest = args.op.starts_with("max");
     let kernel = option(args, 1, 1)?;
     let (stride, padding) = (option(args, 2, 1).unwrap_or(kernel), option(args, 3, 0).unwrap_or([0; 2]));
     let dilation = option(args, 4, 1).filter(|_| greatest).unwrap_or([1; 2]);
@@ -109,14 +133,9 @@ fn pool(args: &Args, x: &Array) -> Option<Array> {
     Some(Array::from_fn(x.ty, &[x.shape[0], x.shape[1], height, width], |index| {
         let start = [0, 1].map(|i| index[2 + i] as i64 * stride[i] - padding[i]);
         let place = |tap: i64| [start[0] + tap / kernel[1] * dilation[0], start[1] + tap % kernel[1] * dilation[1]];
-        let window: Vec<_> =
-            (0..kernel[0] * kernel[1]).filter_map(|tap| pixel(x, index[0], index[1], place(tap))).collect();
-        if greatest {
-            return extreme(&window, true);
-        }
-        let padded = [0, 1].map(|i| kernel[i].min(input[i] + padding[i] - start[i]));
-        let count = if *args.arg(5) == Arg::Bool(false) { window.len() as i64 } else { padded[0] * padded[1] };
-        Number::sum(window, wide).averaged(args.int(6).unwrap_or(count) as f64, wide).rounded(x.ty)
+        let placed = |[h, w]: [i64; 2]| Some((h * input[1] + w, pixel(x, index[0], index[1], [h, w])?));
+        let window: Vec<_> = (0..kernel[0] * kernel[1]).map(place).filter_map(placed).collect();
+        reduce(&window, (0..2).map(|i| kernel[i].min(input[i] + padding[i] - start[i])).product())
     }))
 }
 
