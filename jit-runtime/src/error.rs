@@ -68,12 +68,6 @@ impl Error {
         self
     }
 
-    /// Blames no line.
-    pub(crate) fn unplaced(mut self) -> Self {
-        self.0.location = None;
-        self
-    }
-
     /// Puts `context` and a colon before the message.
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);

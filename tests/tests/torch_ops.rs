@@ -1,7 +1,10 @@
 //! PyTorch's own results for a file of calls, on every back end and in the evaluator.
 //!
 //! `GPU_JIT_OP_CASES` names a JSON array of `{op, args, kwargs, result}`, in which a tensor is `{dtype, shape, data}`.
+//! `data/op-cases.json`, which `op_cases.py` writes, has the same form and always runs.
 
+use std::fs;
+use std::path::Path;
 use std::rc::Rc;
 
 use gpu_jit::prelude::*;
@@ -63,7 +66,9 @@ fn case(number: usize, json: &Json) -> Option<Case> {
         // PyTorch reads this start on the host, so it is a number and not data.
         ("narrow", _, &Arg::Value(start)) => call.args[2] = Arg::Int(inputs[start].data[0].value() as i64),
         ("var" | "std", Arg::Bool(_), _) => call.args.insert(1, Arg::None),
-        ("div", _, Arg::Text(rounding)) => call = Call { op: format!("{rounding}_divide"), args: call.args[..2].into() },
+        ("div", _, Arg::Text(rounding)) => {
+            call = Call { op: format!("{rounding}_divide"), args: call.args[..2].into() }
+        }
         _ => {}
     }
     let results = json["result"].as_array().map_or(std::slice::from_ref(&json["result"]), Vec::as_slice);
@@ -87,15 +92,23 @@ fn settle_ties(case: &mut Case) -> Option<()> {
     Some(())
 }
 
-fn cases() -> Option<Vec<Case>> {
+/// The cases that `GPU_JIT_OP_CASES` names, if it is set.
+fn named_cases() -> Option<Vec<Case>> {
     let Some(path) = std::env::var_os("GPU_JIT_OP_CASES") else {
-        skip("PyTorch's cases, as GPU_JIT_OP_CASES is not set");
+        skip("PyTorch's samples, as GPU_JIT_OP_CASES is not set");
         return None;
     };
-    let all: Vec<Json> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    let read =
-        |(number, json)| case(number, json).unwrap_or_else(|| panic!("cannot read case {number}: {}", json["op"]));
-    Some(all.iter().enumerate().map(read).collect())
+    // Cargo runs a test in its package's folder, and a relative path is more likely meant from the workspace's.
+    let from_root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(&path);
+    let text = fs::read_to_string(&path).or_else(|_| fs::read_to_string(from_root));
+    Some(cases(&text.unwrap_or_else(|error| panic!("cannot read {path:?}: {error}"))))
+}
+
+fn cases(text: &str) -> Vec<Case> {
+    let read = |(number, json): (usize, Json)| {
+        case(number, &json).unwrap_or_else(|| panic!("cannot translate case {number}, of {}", json["op"]))
+    };
+    serde_json::from_str::<Vec<Json>>(text).unwrap().into_iter().enumerate().map(read).collect()
 }
 
 impl Case {
@@ -177,40 +190,48 @@ fn passes_everywhere(what: &str, cases: &[Case]) -> bool {
     })
 }
 
-#[test]
-fn torch_ops() {
-    let Some(cases) = cases() else { return };
-    assert!(passes_everywhere("as recorded", &cases.into_iter().map(Case::tolerant).collect::<Vec<_>>()));
+fn as_recorded(what: &str, cases: &[Case]) -> bool {
+    passes_everywhere(what, &cases.iter().cloned().map(Case::tolerant).collect::<Vec<_>>())
 }
 
-#[test]
-fn torch_ops_in_other_float_types() {
-    let Some(cases) = cases() else { return };
+fn in_other_float_types(what: &str, cases: &[Case]) -> bool {
     let retyped = |ty| cases.iter().filter_map(|case| case.retyped(ty)).collect::<Vec<_>>();
-    assert_eq!(
-        [Type::F16, Type::BF16, Type::F64].map(|ty| passes_everywhere(&format!("in {ty:?}"), &retyped(ty))),
-        [true; 3]
-    );
+    [Type::F16, Type::BF16, Type::F64].map(|ty| passes_everywhere(&format!("{what} in {ty:?}"), &retyped(ty)))
+        == [true; 3]
 }
 
 /// The evaluator is held to PyTorch too: its values are near PyTorch's, and PyTorch's are within its bounds.
-#[test]
-fn torch_ops_in_the_evaluator() {
-    let Some(cases) = cases() else { return };
+fn in_the_evaluator(what: &str, cases: &[Case]) -> bool {
     let check = |case: &Case| {
         let Some(results) = evaluate(&case.call, &case.inputs) else { return case.fault(Err("it is refused".into())) };
         let mut near = results.clone();
         for (near, recorded) in near.iter_mut().zip(&case.results) {
-            near.data
-                .iter_mut()
-                .zip(&recorded.data)
-                .filter(|(ours, _)| **ours == Number::Unknown)
-                .for_each(|(ours, theirs)| *ours = *theirs);
+            let unknown = near.data.iter_mut().zip(&recorded.data).filter(|(ours, _)| **ours == Number::Unknown);
+            unknown.for_each(|(ours, theirs)| *ours = *theirs);
         }
-        case.clone()
-            .tolerant()
-            .fault(Ok(near))
-            .or_else(|| Case { results, ..case.clone() }.fault(Ok(case.results.clone())))
+        let bounds = Case { results, ..case.clone() };
+        case.clone().tolerant().fault(Ok(near)).or_else(|| bounds.fault(Ok(case.results.clone())))
     };
-    assert!(tally("in the evaluator", cases.len(), &cases.iter().filter_map(check).collect::<Vec<_>>()));
+    tally(&format!("{what} in the evaluator"), cases.len(), &cases.iter().filter_map(check).collect::<Vec<_>>())
+}
+
+#[test]
+fn torch_ops() {
+    assert!(named_cases().is_none_or(|cases| as_recorded("samples", &cases)));
+}
+
+#[test]
+fn torch_ops_in_other_float_types() {
+    assert!(named_cases().is_none_or(|cases| in_other_float_types("samples", &cases)));
+}
+
+#[test]
+fn torch_ops_in_the_evaluator() {
+    assert!(named_cases().is_none_or(|cases| in_the_evaluator("samples", &cases)));
+}
+
+#[test]
+fn recorded_calls() {
+    let cases = cases(include_str!("../data/op-cases.json"));
+    assert_eq!([as_recorded, in_other_float_types, in_the_evaluator].map(|passes| passes("calls", &cases)), [true; 3]);
 }

@@ -154,12 +154,8 @@ impl Recording {
     pub fn replay(&self, replay: Replay<'_>) -> Result<Vec<Value>> {
         let mut values = Vec::new();
         for call in &self.calls {
-            values.push((call.action)(&replay, &values)?);
-            // The line that the graph blames is in this crate, so the call is named instead.
-            replay
-                .graph
-                .status()
-                .map_err(|error| error.unplaced().context(format_args!("`t{} = {}`", values.len() - 1, call.source)))?;
+            let name = format!("`t{} = {}`", values.len(), call.source);
+            values.push(replay.graph.blaming(name, || (call.action)(&replay, &values))?);
         }
         Ok(self.outputs.iter().map(|index| values[*index]).collect())
     }

@@ -89,7 +89,7 @@ impl Builder {
     /// Checks `op` against its operands and results, and brings its numbers to their types.
     pub(super) fn check(&mut self, op: &mut Op, operands: &[Type], results: &[Type]) -> Result<()> {
         let expected = match (&mut *op, operands, results) {
-            (Op::Custom(custom), _, [_, ..]) => return self.custom(custom),
+            (Op::Custom(custom), _, [_, ..]) => return self.custom(custom, operands, results),
             (Op::TopK { axis, .. }, [x], [values, indices]) => {
                 self.at_most(values.size(*axis)?, x.size(*axis)?, "k is {left}, but the axis has {right} elements")?;
                 self.same(&values.cast(DType::I64), indices)?;
@@ -293,7 +293,11 @@ impl Builder {
         q.resized(3, width)
     }
 
-    fn custom(&mut self, custom: &Custom) -> Result<()> {
+    fn custom(&mut self, custom: &Custom, operands: &[Type], results: &[Type]) -> Result<()> {
+        if custom.decomposed {
+            ensure!(operands.len() >= results.len(), "it lacks an operand to stand in for each result");
+            results.iter().rev().zip(operands.iter().rev()).try_for_each(|(own, stand_in)| self.same(own, stand_in))?;
+        }
         let name = &custom.name;
         let identifier = name.starts_with(|c: char| !c.is_ascii_digit())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

@@ -1,5 +1,6 @@
 //! The arena that holds a graph, and the signature that a caller must meet.
 
+use std::borrow::Cow;
 use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
@@ -82,6 +83,7 @@ pub(crate) enum Role {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Input {
     #[serde(flatten)]
     pub port: Port,
@@ -90,6 +92,7 @@ pub(crate) struct Input {
 
 /// Every output has memory of its own, even where two hold one value, or one holds an input.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Output {
     /// No two elements share an address.
     #[serde(flatten)]
@@ -99,7 +102,7 @@ pub(crate) struct Output {
 
 /// Where a call finds the value of an `Atom::Sym`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Symbol {
     Size {
         input: u32,
@@ -178,6 +181,29 @@ impl Ir {
 
     pub fn ty(&self, value: ValueId) -> &Type {
         &self.values[value.index()].1
+    }
+
+    /// The graph to compile, with the same values: each custom kernel that has a decomposition is now the kernel
+    /// alone if it is for `cuda`, and else the decomposition alone.
+    pub fn specialized(&self, cuda: bool) -> Cow<'_, Self> {
+        let has_both = |node: &Node| matches!(&node.op, Op::Custom(custom) if custom.decomposed);
+        if !self.nodes.iter().any(has_both) {
+            return Cow::Borrowed(self);
+        }
+        let mut ir = Self::new(self.name.clone(), self.signature.clone());
+        for node in &self.nodes {
+            let types = node.results().map(|value| self.ty(value).clone());
+            let spare = if has_both(node) { node.result_count } else { 0 };
+            let (own, stand_ins) = node.operands.split_at(node.operands.len() - spare);
+            if cuda || stand_ins.is_empty() {
+                ir.push(node.op.clone(), own.into(), types.collect(), node.location);
+                continue;
+            }
+            for (stand_in, ty) in stand_ins.iter().zip(types) {
+                ir.push(Op::Cast, vec![*stand_in], vec![ty], node.location);
+            }
+        }
+        Cow::Owned(ir)
     }
 
     /// Appends a node with no check, and gives its first result.

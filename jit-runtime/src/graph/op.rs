@@ -168,6 +168,9 @@ pub(crate) struct Custom {
     pub block: [u32; 3],
     pub shared_bytes: u32,
     pub scalars: Vec<Expr>,
+    /// Whether the node's last operands, one for each result, are not the kernel's but stand in for its results.
+    #[serde(default)]
+    pub decomposed: bool,
     #[serde(skip)]
     pub host: Option<HostFn>,
 }

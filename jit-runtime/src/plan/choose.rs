@@ -49,7 +49,8 @@ pub(super) struct Built {
 
 impl Order<'_> {
     pub fn build(self) -> Result<Built> {
-        let program = compile::compile(self.ir, self.compiler.traits(), self.options)?;
+        let ir = self.ir.specialized(self.compiler.target().starts_with("sm_"));
+        let program = compile::compile(&ir, self.compiler.traits(), self.options)?;
         let (mut kinds, instances) = offers::gather(&program, self.compiler, self.options);
         let mut clean = true;
         if let Some(backend) = self.backend.filter(|_| self.options.autotune) {

@@ -51,9 +51,9 @@ impl Binding<'_> {
         self.workspace_size()?;
         let (bound, plan) = (&self.bound, self.bound.plan);
         let (ir, options) = (plan.ir(), &plan.0.module.build.options);
-        let lacks_closure =
-            ir.nodes().iter().any(|node| matches!(&node.op, Op::Custom(custom) if custom.host.is_none()));
-        let reference = if lacks_closure { plan.device().clone() } else { Device::interpreter() };
+        let needs_cuda = |op: &Op| matches!(op, Op::Custom(custom) if custom.host.is_none() && !custom.decomposed);
+        let stays = ir.nodes().iter().any(|node| needs_cuda(&node.op));
+        let reference = if stays { plan.device().clone() } else { Device::interpreter() };
         let unfused = |ir: Ir| bound.replay(&Plan::build(ir, Vec::new(), &reference, &Options::new().fusion(false))?);
 
         let Some((place, difference)) = first_difference(&bound.replay(plan)?, &unfused(ir.clone())?, tolerance)?

@@ -71,15 +71,15 @@ impl CustomKernel {
         self
     }
 
-    /// A closure that does the same work on the CPU.
+    /// A closure that does the same work on the CPU, in place of any decomposition. No file can hold it.
     pub fn host(self, closure: impl Fn(&mut HostCall<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { host: Some(Arc::new(closure)), ..self }
+        Self { host: Some(Arc::new(closure)), decomposition: None, ..self }
     }
 
-    /// Operations that give the same outputs from the operands. Where the device is not CUDA and there is no
-    /// [`host`](Self::host) closure, they are traced in the kernel's place, and fuse with what is around them.
+    /// Operations that give the same outputs from the operands. On the CPU they take the kernel's place, and
+    /// fuse with what is around them. They replace any [`host`](Self::host) closure.
     pub fn decomposition<R: Returns>(self, trace: impl Fn(&[Value]) -> R + 'static) -> Self {
-        Self { decomposition: Some(Rc::new(move |operands| flatten(&trace(operands)))), ..self }
+        Self { decomposition: Some(Rc::new(move |operands| flatten(&trace(operands)))), host: None, ..self }
     }
 
     fn op(self, graph: &Graph, operands: &[Value]) -> Result<Op> {
@@ -99,7 +99,7 @@ impl CustomKernel {
             }))
         });
         let scalars = exprs(&self.scalars, graph.id())?;
-        let Self { name, cuda, shared_bytes, .. } = self;
+        let Self { name, cuda, shared_bytes, decomposition, .. } = self;
         Ok(Op::Custom(Arc::new(Custom {
             name,
             cuda,
@@ -107,6 +107,7 @@ impl CustomKernel {
             block: [i?, j?, k?],
             shared_bytes,
             scalars,
+            decomposed: decomposition.is_some(),
             host,
         })))
     }
@@ -194,9 +195,8 @@ impl Graph {
     #[track_caller]
     pub unsafe fn custom<const N: usize>(&self, kernel: CustomKernel, operands: impl AsRef<[Value]>) -> [Value; N] {
         let operands = operands.as_ref();
-        let stand_in = kernel.decomposition.as_ref().filter(|_| !self.device().is_cuda() && kernel.host.is_none());
-        let traced = stand_in.map(|trace| trace(operands));
-        let results = call(self.id(), "custom", operands, |_| {
+        let traced = kernel.decomposition.as_ref().map(|trace| trace(operands));
+        let first = call(self.id(), "custom", operands, |_| {
             ensure!(
                 kernel.outputs.len() == N,
                 "{N} outputs are taken, but the kernel declares {}",
@@ -204,18 +204,17 @@ impl Graph {
             );
             let types = kernel.outputs.iter().map(|(dtype, shape)| Ok(Type::new(*dtype, exprs(shape, self.id())?)));
             let types = types.collect::<Result<Vec<_>>>()?;
-            let op = kernel.op(self, operands)?;
-            let Some(traced) = traced else {
-                let first = node(self.id(), op, operands, types)?;
-                return Ok((0..N).map(|place| first.sibling(place)).collect());
-            };
-            ensure!(traced.len() == N, "the decomposition gives {} values, for {N} outputs", traced.len());
-            // A cast of its own checks each one's shape, and makes it a copy, as the kernel's output is.
-            let fitted = traced.into_iter().zip(types).map(|(value, ty)| node(self.id(), Op::Cast, &[value], vec![ty]));
-            fitted.collect::<Result<Vec<_>>>()
+            let mut all = operands.to_vec();
+            if let Some(traced) = traced {
+                ensure!(traced.len() == N, "the decomposition gives {} values, for {N} outputs", traced.len());
+                for (value, ty) in traced.into_iter().zip(&types) {
+                    all.push(node(self.id(), Op::Cast, &[value], vec![ty.clone()])?);
+                }
+            }
+            node(self.id(), kernel.op(self, operands)?, &all, types)
         });
         std::array::from_fn(|place| {
-            results.as_ref().map_or_else(|| self.placeholder(), |all| all[place].typing(Typing::Chosen))
+            first.map_or_else(|| self.placeholder(), |first| first.sibling(place).typing(Typing::Chosen))
         })
     }
 }

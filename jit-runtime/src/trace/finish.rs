@@ -32,7 +32,7 @@ pub(crate) struct Traced {
 impl Graph {
     /// The values in order, if the graph has no error and they are its own.
     pub(super) fn own(&self, values: &impl Returns) -> Result<Vec<Value>> {
-        self.status()?;
+        self.0.lock().status()?;
         let list = flatten(values);
         let Some(value) = list.iter().find(|value| value.graph != self.id()) else { return Ok(list) };
         Err(value.misused.into_iter().fold(state::foreign(value.graph), crate::Error::at))

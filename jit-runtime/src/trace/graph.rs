@@ -128,9 +128,14 @@ impl Graph {
         });
     }
 
-    /// The first mistake so far.
-    pub(crate) fn status(&self) -> Result<()> {
-        self.0.lock().status()
+    /// Runs operations that no line of the user's called. Their mistakes, now or at a call, name `origin` instead.
+    pub(crate) fn blaming<T>(&self, origin: String, operations: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.0.lock().origin = Some(origin);
+        let result = operations()?;
+        self.state(|state| {
+            state.origin = None;
+            Ok(result)
+        })
     }
 
     pub(super) fn id(&self) -> GraphId {

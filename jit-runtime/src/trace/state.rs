@@ -117,6 +117,8 @@ pub(super) struct State {
     pub builder: Builder,
     /// The first mistake. Nothing is added after it.
     pub error: Option<Error>,
+    /// What mistakes are blamed on, in place of the caller's line.
+    pub origin: Option<String>,
     /// Absent while types follow the tensors.
     pub types: Option<Types>,
     /// What each dynamic `Dim` stands for.

@@ -93,10 +93,13 @@ pub(super) fn call<T>(
         let own = operands.iter().filter(|operand| operand.graph == graph).take(8);
         let types: Vec<_> = own.map(|operand| state.builder.ir.ty(operand.id).to_string()).collect();
         let context = if types.is_empty() { name.into() } else { format!("{name} of {}", types.join(" and ")) };
+        let origin = state.origin.clone().unwrap_or_else(|| format!("{}:{}", location.file(), location.line()));
         for guard in &mut state.builder.ir.signature.guards[guards..] {
-            guard.message = format!("{}:{}: {context}: {}", location.file(), location.line(), guard.message);
+            guard.message = format!("{origin}: {context}: {}", guard.message);
         }
-        state.error = state.error.take().map(|error| error.context(context).at(location));
+        let error = state.error.take().map(|error| error.context(context));
+        state.error =
+            error.map(|error| if state.origin.is_some() { error.context(origin) } else { error.at(location) });
     }
     result.filter(|_| state.error.is_none())
 }

@@ -118,7 +118,9 @@ impl Value {
     #[track_caller]
     fn scattered(self, name: &'static str, axis: impl Axis, index: Self, source: Operand, add: bool) -> Self {
         self.op(name, &Operand::values(&[index.into(), source]), |_| {
-            self.scattering(axis, index, source, |base, axis, others, ty| base.apply(Op::Scatter { axis, add }, &others, ty))
+            self.scattering(axis, index, source, |base, axis, others, ty| {
+                base.apply(Op::Scatter { axis, add }, &others, ty)
+            })
         })
     }
 

@@ -70,7 +70,12 @@ impl Value {
 
     /// Runs an operation of several steps on two operands, which `steps` gets in one type that is not a half.
     #[track_caller]
-    pub(super) fn composed(self, name: &'static str, steps: fn(Self, Self) -> Result<Self>, operands: [Operand; 2]) -> Self {
+    pub(super) fn composed(
+        self,
+        name: &'static str,
+        steps: fn(Self, Self) -> Result<Self>,
+        operands: [Operand; 2],
+    ) -> Self {
         Self::pointwise(name, &operands, |ty| {
             let dtype = self.working(ty.dtype)?;
             let [a, b] = operands.map(|operand| operand.fitted(self.graph, &Type::new(dtype.compute(), &*ty.shape)));

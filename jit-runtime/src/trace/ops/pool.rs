@@ -169,7 +169,8 @@ impl Value {
             // Rounded, a half value compares the same in whichever kernel it is computed.
             let windows = x.to_dtype(ty.dtype).unfolded(&sweeps, Reduction::Max.identity(ty.dtype))?;
             let hit = windows.eq(windows.reduced(Reduction::Max, &[4, 5])?) | windows.isnan();
-            let places = x.positions(&ty.shape[2], 2, 4)? * x.scalar(&ty.shape[3])? + x.positions(&ty.shape[3], 3, 4)?;
+            let places =
+                x.positions(&ty.shape[2], 2, 4)? * x.scalar(&ty.shape[3])? + x.positions(&ty.shape[3], 3, 4)?;
             let places = hit.where_(places.unfolded(&sweeps, Scalar::Int(i64::MAX))?, i64::MAX);
             places.reduced(Reduction::Min, &[4, 5])?.spliced(4..6, [])
         };
