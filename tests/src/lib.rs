@@ -16,3 +16,13 @@ pub use data::{bytes, tensor, uniform, values};
 pub use fastrand::Rng;
 pub use setup::{cpu, cuda, devices, missing, private_cache, setting, skip};
 pub use translate::translate;
+
+/// The manual's samples, as doc tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../docs/guide.md")]
+    struct Guide;
+
+    #[doc = include_str!("../../docs/operations.md")]
+    struct Operations;
+}
