@@ -2,7 +2,7 @@
 
 use super::matmul::factors;
 use super::view::fixed;
-use crate::dtype::Scalar;
+use crate::dtype::{DType, Scalar};
 use crate::error::Result;
 use crate::expr::Expr;
 use crate::graph::{Fill, Op, Type, Window, ensure};
@@ -141,6 +141,17 @@ impl Value {
             );
             ensure!(!(transposed && options.same), "a transposed convolution has no `same` padding");
             let ([x, w], dtype) = factors([self, weight])?;
+            if !dtype.is_float() && dtype != DType::Bool {
+                let bias = options.bias.map(|bias| bias.cast(DType::F64)).transpose()?;
+                let wide = x.cast(DType::F64)?.convolution(
+                    name,
+                    axes,
+                    transposed,
+                    w.cast(DType::F64)?,
+                    options.clone().bias(bias),
+                );
+                return wide.cast(DType::I64)?.cast(dtype);
+            }
             let result = x.as_images(axes, |mut x| {
                 let mut w = w.spliced(2..2, vec![Expr::ONE; 2 - axes])?;
                 let mut window = options.window(axes, &w.ty()?)?;
@@ -171,7 +182,7 @@ impl Value {
     /// Convolves `[n, c, h, w]` or `[c, h, w]` with a weight of `[out, c / groups, r, s]`.
     ///
     /// If the input's channels are innermost in memory, so are those of an output that this gives, directly
-    /// or through pointwise operations.
+    /// or through pointwise operations. Integers are convolved in f64, which is exact while sums stay below 2^53.
     #[track_caller]
     pub fn conv2d(self, weight: Self, options: Conv) -> Self {
         self.convolution("conv2d", 2, false, weight, options)

@@ -143,9 +143,13 @@ impl Value {
                 Some(divisor) => divisor.into(),
                 None => (sweeps[0].widths(x, options.exclude_pad)? * sweeps[1].widths(x, options.exclude_pad)?).into(),
             };
-            Ok(x.pooled(&sweeps, Reduction::Sum)? / divisor)
+            let sums = x.pooled(&sweeps, Reduction::Sum)?;
+            Ok(if sums.dtype().is_float() { sums / divisor } else { sums.trunc_divide(divisor) })
         };
-        self.op(name, &[], |_| self.widened(|x| x.as_images(axes, average)))
+        self.op(name, &[], |ty| match ty.dtype.is_float() {
+            true => self.widened(|x| x.as_images(axes, average)),
+            false => self.cast(DType::I64)?.as_images(axes, average)?.cast(ty.dtype),
+        })
     }
 
     /// The greatest element of each window of `[n, c, l]` or `[c, l]`.
@@ -184,7 +188,7 @@ impl Value {
         self.avg_pool("avg_pool1d", 1, &kernel.into_dims(), options)
     }
 
-    /// The mean of each window of `[n, c, h, w]` or `[c, h, w]`.
+    /// The mean of each window of `[n, c, h, w]` or `[c, h, w]`. That of integers is rounded towards zero.
     #[track_caller]
     pub fn avg_pool2d(self, kernel: impl Dims, options: Pool) -> Self {
         self.avg_pool("avg_pool2d", 2, &kernel.into_dims(), options)

@@ -20,7 +20,8 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
     match args.op.as_str() {
         "matmul" => matmul(x, args.tensor(1)?),
         "linear" => {
-            affine(matmul(x, &args.tensor(1).filter(|w| w.rank() == 2)?.permuted(&[1, 0]))?, None, args.tensor(2))
+            let weight = args.tensor(1).filter(|weight| weight.rank() <= 2)?;
+            affine(matmul(x, &weight.permuted(&[1, 0][2 - weight.rank()..]))?, None, args.tensor(2))
         }
         "dequantize" => dequantize(x, args.tensor(1)?, args.int(2)?),
         _ if !x.ty.is_float() => None,
@@ -141,8 +142,9 @@ fn einsum(equation: &str, operands: &[&Array]) -> Option<Array> {
     let summed: Vec<_> = (0..128).filter(|&label| count(label) > 0 && !kept.contains(&label)).collect();
     let shape = |labels: &[u8]| labels.iter().map(|&label| sizes[usize::from(label)]).collect::<Vec<_>>();
 
-    // A lone operand is summed as by `sum`. Partial results of several may be stored, or summed first.
-    let ty = if operands.len() == 1 && !summed.is_empty() { ty.summed() } else { ty };
+    // A label of one operand alone is summed as by `sum`. Partial results may be stored, or summed first.
+    let lone = |label: &u8| terms.iter().filter(|term| term.contains(label)).count() == 1;
+    let ty = if summed.iter().any(lone) { ty.summed() } else { ty };
     let mut at = [0; 128];
     Some(Array::from_fn(ty, &shape(&kept), |outer| {
         let mut sum = Sum::new(ty.wide());
@@ -162,6 +164,9 @@ fn einsum(equation: &str, operands: &[&Array]) -> Option<Array> {
 fn attention(args: &Args) -> Option<Array> {
     let (q, k, v, mask) = (args.tensor(0)?, args.tensor(1)?, args.tensor(2)?, args.tensor(3));
     let (ty, wide) = (q.ty, q.ty.wide());
+    // Queries of a lower rank are broadcast over the keys' leading axes.
+    let shape = [&k.shape[..k.rank().saturating_sub(q.rank())], &q.shape].concat();
+    let q = &Array::from_fn(ty, &shape, |index| q.at(index));
     let ((batch, &[m, d]), (shared, &[n, e])) = (q.shape.split_last_chunk()?, v.shape.split_last_chunk()?);
     ensure(k.ty == ty && v.ty == ty && k.shape == [shared, &[n, d]].concat() && batch.len() == shared.len())?;
     let (heads, groups) = (batch.last().copied().unwrap_or(1), shared.last().copied().unwrap_or(1));

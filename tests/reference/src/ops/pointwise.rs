@@ -33,6 +33,7 @@ fn unary(args: &Args) -> Option<Array> {
             Some(x.map(ty, |x| whole(x).over(unit, wide).rounded(ty)))
         }
         "round" => number(|x| x, f64::round_ties_even),
+        "sign" if ty == Type::Bool => Some(x.clone()),
         "sign" => number(i128::signum, |x| f64::from(x > 0.0) - f64::from(x < 0.0)),
         "square" if ty != Type::Bool => Some(x.map(ty, |x| x.times(x, ty))),
         "relu6" if ty != Type::Bool => Some(x.map(ty, |x| x.extreme(zero, true).extreme(Number::of(ty, 6), false))),

@@ -22,6 +22,13 @@ fn unsqueeze(x: &Array, axis: i64) -> Option<(Array, usize)> {
     Some((x.reshaped(&[&x.shape[..axis], &[1], &x.shape[axis..]].concat())?, axis))
 }
 
+/// `sizes`, in which -1 stands for what is left of `total`.
+fn inferred(sizes: &[i64], total: usize) -> Option<Vec<usize>> {
+    let known: i64 = sizes.iter().filter(|&&size| size != -1).product();
+    let size = |&size: &i64| if size == -1 { (total as i64).checked_div(known) } else { Some(size) };
+    sizes.iter().map(|each| size(each)?.try_into().ok()).collect()
+}
+
 fn view(args: &Args) -> Option<Array> {
     let x = args.tensor(0)?;
     let axis = |place: usize| x.axis(args.int(place)?);
@@ -46,12 +53,7 @@ fn view(args: &Args) -> Option<Array> {
             let given = args.ints(1)?.into_iter().map(|axis| x.axis(axis)).collect::<Option<Vec<_>>>()?;
             (given.len() == x.rank() && order.iter().all(|axis| given.contains(axis))).then(|| x.permuted(&given))
         }
-        "reshape" => {
-            let sizes = args.ints(1)?;
-            let known: i64 = sizes.iter().filter(|&&size| size != -1).product();
-            let size = |&size: &i64| if size == -1 { (x.data.len() as i64).checked_div(known) } else { Some(size) };
-            x.reshaped(&sizes.iter().map(|each| size(each)?.try_into().ok()).collect::<Option<Vec<_>>>()?)
-        }
+        "reshape" => x.reshaped(&inferred(&args.ints(1)?, x.data.len())?),
         "flatten" => {
             let x = x.at_least_1d();
             let (first, last) = (x.axis(args.int(1).unwrap_or(0))?, x.axis(args.int(2).unwrap_or(-1))?);
@@ -59,7 +61,7 @@ fn view(args: &Args) -> Option<Array> {
             x.reshaped(&[&x.shape[..first], &[x.shape[first..=last].iter().product()], &x.shape[last + 1..]].concat())
         }
         "unflatten" if x.rank() > 0 => {
-            let (axis, sizes) = (axis(1)?, args.sizes(2)?);
+            let (axis, sizes) = (axis(1)?, inferred(&args.ints(2)?, x.shape[axis(1)?])?);
             ensure(sizes.iter().product::<usize>() == x.shape[axis])?;
             x.reshaped(&[&x.shape[..axis], &sizes, &x.shape[axis + 1..]].concat())
         }
@@ -155,7 +157,8 @@ fn copy(args: &Args) -> Option<Array> {
 
 fn pad(x: &Array, axis: usize, before: i64, after: i64, mode: &str, fill: Number) -> Option<Array> {
     let size = x.shape[axis] as i64;
-    ensure(size + before.min(0) + after.min(0) >= i64::from(matches!(mode, "reflect" | "replicate")))?;
+    let edged = matches!(mode, "reflect" | "replicate");
+    ensure(if edged { size > 0 && size + before + after > 0 } else { size + before.min(0) + after.min(0) >= 0 })?;
     ensure(mode != "circular" || before.min(after) >= 0 && before.max(after) <= size)?;
     ensure(mode != "reflect" || before.max(after) < size)?;
     Some(x.along(axis, (size + before + after) as usize, |i, line| match (mode, i as i64 - before) {
@@ -199,8 +202,10 @@ fn create(args: &Args) -> Option<Array> {
     match (args.op.as_str(), args.args.last()?) {
         ("arange", _) => {
             let (start, end) = if args.args.len() == 1 { (0, args.int(0)?) } else { (args.int(0)?, args.int(1)?) };
-            let data: Vec<_> = (start..end).step_by(args.size(2).unwrap_or(1)).map(Number::Int).collect();
-            (start <= end).then(|| Array { ty: Type::I64, shape: vec![data.len()], data })
+            let step = Some(args.int(2).unwrap_or(1)).filter(|&step| step != 0)?;
+            let data: Vec<_> =
+                (0..).map(|i| start + i * step).take_while(|x| (end - x) * step > 0).map(Number::Int).collect();
+            ((end - start) * step >= 0).then(|| Array { ty: Type::I64, shape: vec![data.len()], data })
         }
         ("linspace", _) => {
             let (start, end, count) = (args.arg(0).float()?, args.arg(1).float()?, args.size(2)?);

@@ -1,5 +1,7 @@
 //! Convolution, pooling and resampling.
 
+use std::rc::Rc;
+
 use super::layers::{affine, by_channel, dot};
 use super::reduce::{extreme, mean};
 use super::{Args, ensure};
@@ -15,7 +17,10 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
         "upsample_nearest2d" | "upsample_bilinear2d" => upsample,
         _ => return None,
     };
-    let (x, flat) = (args.tensor(0).filter(|x| x.ty.is_float())?, args.op.ends_with("1d"));
+    let (x, flat) = (args.tensor(0)?, args.op.ends_with("1d"));
+    if !x.ty.is_float() {
+        return on_integers(args, x.ty);
+    }
     let mut shape = x.shape.clone();
     if flat {
         shape.insert(x.rank().checked_sub(1)?, 1);
@@ -27,6 +32,16 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
     let y = operation(args, &x.reshaped(&shape).filter(|x| x.rank() == 4 && !x.shape[1..].contains(&0))?)?;
     let kept = (0..4).filter(|&axis| !(axis == 0 && unbatched || axis == 2 && flat));
     y.reshaped(&kept.map(|axis| y.shape[axis]).collect::<Vec<_>>())
+}
+
+/// A convolution or plain pooling of integers that are small enough for f64 to give it exactly.
+fn on_integers(args: &Args, ty: Type) -> Option<Array> {
+    ensure(ty != Type::Bool && !args.op.starts_with("adaptive") && !args.op.starts_with("upsample"))?;
+    let small = |array: &Array| array.ty == ty && array.data.iter().all(|number| number.value().abs() < 1e5);
+    ensure((0..3).filter_map(|place| args.tensor(place)).all(small))?;
+    let values: Vec<_> = args.values.iter().map(|array| Rc::new(array.cast(Type::F64))).collect();
+    let whole = |x: Number| if x.is_finite() { Number::Int(ty.wrap(x.value() as i128)) } else { Unknown };
+    Some(apply(&Args { call: args.call, values: &values })?.map(ty, whole))
 }
 
 /// The greatest element of each window, and the first place in its plane that the window has it at.
