@@ -93,6 +93,16 @@ impl Fusion {
     }
 
     /// As [`execute`](Self::execute), with a number for each `define_scalar`.
+    ///
+    /// ```
+    /// use gpu_jit::fusion::Fusion;
+    /// use gpu_jit::prelude::*;
+    ///
+    /// let scale = Fusion::define(|fd| fd.add_output(fd.mul(fd.define_tensor(1, DType::F32), fd.define_scalar())))?;
+    /// let x = Tensor::from_slice(&[1f32, 2.0], [2], &Device::cpu())?;
+    /// assert_eq!(scale.execute_with(&[&x], &[0.5])?[0].to_vec::<f32>()?, [0.5, 1.0]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     pub fn execute_with(&self, tensors: &[&Tensor], scalars: &[f64]) -> Result<Vec<Tensor>> {
         let scalars: Vec<_> = scalars.iter().map(|scalar| Runtime(*scalar)).collect();
         fusion(self, tensors, &scalars).map_err(|error| error.context(format_args!("fusion {}", self.id())))

@@ -34,6 +34,10 @@ macro_rules! forwarded {
 }
 
 forwarded!((): abs sign sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf);
+forwarded!((): asin acos atan relu6 hardsigmoid logsigmoid selu);
+forwarded!((slope: Var): leaky_relu);
+forwarded!((alpha: f64): elu);
+forwarded!((beta: f64, threshold: f64): softplus);
 forwarded!((): floor ceil trunc round isnan isinf isfinite logical_not bitwise_not);
 forwarded!((): relu gelu gelu_tanh silu sigmoid mish hardswish t);
 forwarded!((other: Var): pow fmod remainder floor_divide trunc_divide atan2 minimum maximum eq ne lt le gt ge matmul);

@@ -78,13 +78,25 @@ impl Builder {
     }
 
     /// Records a guard, unless an equal one is there.
-    pub fn guard(&mut self, guard: Guard) {
+    fn guard(&mut self, guard: Guard) {
         if self.guarded.insert((guard.left.clone(), guard.relation, guard.right.clone())) {
             if guard.relation == Relation::Equal {
                 self.learn(&guard.left, &guard.right);
             }
             self.ir.signature.guards.push(guard);
         }
+    }
+
+    /// Checks and records a guard that a file states. If checking it has just implied it, its own message stays.
+    pub fn stated(&mut self, guard: Guard) -> Result<()> {
+        self.expr(&guard.left).and(self.expr(&guard.right))?;
+        match self.ir.signature.guards.last_mut() {
+            Some(last) if (&last.left, last.relation, &last.right) == (&guard.left, guard.relation, &guard.right) => {
+                *last = guard
+            }
+            _ => self.guard(guard),
+        }
+        Ok(())
     }
 
     /// Proves the relation, refutes it with `message`, or leaves it to a guard.

@@ -78,9 +78,7 @@ impl File {
             }
             Ok(builder.symbol(symbol))
         })?;
-        each("guards", self.guards, |guard| {
-            builder.expr(&guard.left).and(builder.expr(&guard.right)).map(|()| builder.guard(guard))
-        })?;
+        each("guards", self.guards, |guard| builder.stated(guard))?;
         each("inputs", self.inputs, |input| builder.input(input))?;
         each("nodes", self.nodes, |Entry { id, op, operands, results }| {
             let (next, name) = (builder.ir.value_count(), op.name());

@@ -11,7 +11,7 @@ use super::{Dims, Operand, Value};
 use crate::dtype::{DType, Scalar};
 use crate::error::{Error, Result, err};
 use crate::expr::Expr;
-use crate::graph::{Guard, Input, Op, Port, Role, Symbol, Type, ensure};
+use crate::graph::{Input, Op, Port, Role, Symbol, Type, ensure};
 use crate::{Device, Tensor};
 
 /// The operations that become one [`Plan`](crate::Plan). Clones are handles to the same graph.
@@ -192,10 +192,6 @@ impl Graph {
         let symbol = self.0.lock().builder.symbol(Symbol::Scalar { name, dtype });
         let value = self.source("scalar", || node(self.id(), Op::Runtime(symbol), &[], vec![Type::new(dtype, [])]));
         (symbol, value.typing(Typing::Weak))
-    }
-
-    pub(crate) fn guard(&self, guard: Guard) {
-        self.0.lock().builder.guard(guard);
     }
 
     /// Keeps `error` unless there is an earlier one, and gives a value to go on with.

@@ -2,7 +2,7 @@
 
 use gpu_jit::prelude::*;
 use gpu_jit::{CustomKernel, ErrorKind, Module, Result, Timing};
-use gpu_jit_tests::{cpu, devices, missing, tensor, values};
+use gpu_jit_tests::{cpu, cuda, devices, tensor, values};
 
 use crate::{assert_says, graph};
 
@@ -55,13 +55,7 @@ fn for_cuda(source: &str) -> Option<Result<Module>> {
     let g = graph();
     let x = g.input(&sample(&cpu()));
     let json = g.to_json([x, apply(&g, x, |x| kernel(source, x))]).unwrap();
-    match Module::compile(json, "sm_80", &Options::new()) {
-        Err(error) if error.kind() == ErrorKind::Unavailable => {
-            missing("NVRTC");
-            None
-        }
-        result => Some(result),
-    }
+    cuda().map(|_| Module::compile(json, "sm_80", &Options::new()))
 }
 
 #[test]

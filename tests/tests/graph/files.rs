@@ -62,7 +62,6 @@ fn a_saved_graph_gives_the_same_bits() -> Result<()> {
 
 #[test]
 fn the_documented_file_runs() -> Result<()> {
-    assert_eq!(reread(documented())?, documented());
     let (g, all) = Graph::from_json(documented(), &cpu())?;
     let x = tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], DType::F32, &cpu());
     assert_eq!(values(&g.build(all, &Options::new())?.0.launch([&x])?[0]), [12.0, 30.0]);

@@ -157,10 +157,15 @@ fn a_value_that_outlives_its_call_is_an_error() {
 #[test]
 fn an_input_that_is_not_returned_is_an_error() {
     let g = graph();
-    let (x, line) = (g.tensor("x", [2], [1]), line!());
-    let error = g.build(x.exp(), &Options::new()).unwrap_err();
-    assert_blames(&error, line);
-    assert_says(&error, &["`x` is not returned"]);
+    let (x, x_line) = (g.tensor("x", [2], [1]), line!());
+    let (y, y_line) = (g.input(&zeros(&[2], DType::F32)), line!());
+    let (z, z_line) = (g.scalar(Runtime(1.0)), line!());
+    for (returned, line, name) in [([y, z], x_line, "`x`"), ([x, z], y_line, "`input1`"), ([x, y], z_line, "`scalar`")]
+    {
+        let error = g.build((returned, x + y * z), &Options::new()).unwrap_err();
+        assert_blames(&error, line);
+        assert_says(&error, &[name, "is not returned"]);
+    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ pub use sources::{Dyn, Input};
 
 use self::scope::{Declared, Place};
 use self::sources::Seen;
+use super::value::call;
 use super::{Graph, Value};
 use crate::dtype::DType;
 use crate::error::{Result, err};
@@ -127,7 +128,8 @@ impl Graph {
         // Two inputs on one tensor would hide a write to one from reads of the other.
         let key = listed.map(|listed| (self.id(), listed.slot, if listed.writable { Free::NONE } else { free }));
         let known = Scope::with(|scope| scope.known.get(&key?).copied().filter(|_| scope.run));
-        let (place, value) = known.unwrap_or_else(declare);
+        let declared = if known.is_some() { known } else { call(self.id(), "input", &[], |_| Ok(declare())) };
+        let Some((place, value)) = declared else { return self.placeholder() };
         let location = Location::caller();
         let slot = listed.map(|listed| listed.slot).ok_or_else(|| err!(Graph, "{unlisted}").at(location));
         Scope::with(|scope| {

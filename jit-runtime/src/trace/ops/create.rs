@@ -63,6 +63,14 @@ impl Graph {
 
     /// A number as a value with no axes, to call a method on: `g.number(10_000.0).pow(x)`. It still takes the
     /// type of the tensor beside it.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let (plan, _) = g.build(g.number(2).pow(g.arange(4)), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [1, 2, 4, 8]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn number(&self, number: impl Into<Operand>) -> Value {
         let number = number.into();

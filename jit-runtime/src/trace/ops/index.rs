@@ -43,6 +43,15 @@ impl Value {
 
     /// For each element of `index`, the one here at the same place but for `axis`, where it is at that index.
     /// An index out of range reads 0.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let (x, index) = (g.arange(6).reshape([2, 3]), g.arange(2).reshape([2, 1]));
+    /// let (plan, _) = g.build(x.gather(1, index), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [0, 4]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn gather(self, axis: impl Axis, index: Self) -> Self {
         self.op("gather", &[index], |ty| {
@@ -132,6 +141,15 @@ impl Value {
     }
 
     /// As [`scatter`](Self::scatter), but it adds, in order.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let counts = g.zeros([2], DType::I32).scatter_add(0, g.arange(5) % 2, 1);
+    /// let (plan, _) = g.build(counts, &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i32>()?, [3, 2]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn scatter_add(self, axis: impl Axis, index: Self, source: impl Into<Operand>) -> Self {
         self.scattered("scatter_add", axis, index, source.into(), true)

@@ -44,6 +44,15 @@ impl Value {
     }
 
     /// The matrix product. Leading axes broadcast, and a row on either side loses its added axis again.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let (matrix, row) = (g.linspace(1.0, 4.0, 4).reshape([2, 2]), g.ones([2], DType::F32));
+    /// let (plan, _) = g.build(matrix.matmul(row), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<f32>()?, [3.0, 7.0]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn matmul(self, other: Self) -> Self {
         self.op("matmul", &[other], |ty| {

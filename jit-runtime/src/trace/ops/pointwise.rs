@@ -155,6 +155,15 @@ impl Value {
     }
 
     /// `torch.where(self, if_true, if_false)`. `where` is a keyword, hence the underscore.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let x = g.arange(4);
+    /// let (plan, _) = g.build(x.lt(2).where_(-1, x), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [-1, -1, 2, 3]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn where_(self, if_true: impl Into<Operand>, if_false: impl Into<Operand>) -> Self {
         let branches = [if_true.into(), if_false.into()];

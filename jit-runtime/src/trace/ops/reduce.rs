@@ -67,6 +67,15 @@ impl Value {
     }
 
     /// The sum. That of integers or bools is i64.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let x = g.arange(6).reshape([2, 3]);
+    /// let (plan, _) = g.build(x.sum([-1]), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [3, 12]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn sum(self, axes: impl Into<Axes>) -> Self {
         self.reduction("sum", axes.into(), |axes| self.summable()?.reduced(Reduction::Sum, axes))
@@ -233,6 +242,15 @@ impl Value {
 
     /// The `k` greatest elements along `axis`, or with `largest` false the least, sorted, and their i64
     /// indices. NaN is greatest, and of equals the first comes first.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let (_, indices) = (g.arange(5) - 2).abs().topk(3, 0, false);
+    /// let (plan, _) = g.build(indices, &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [2, 1, 3]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn topk(self, k: impl Into<Dim>, axis: impl Axis, largest: bool) -> (Self, Self) {
         self.ranked("topk", Some(k.into()), axis, largest)

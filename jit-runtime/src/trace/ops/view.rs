@@ -204,6 +204,14 @@ impl Value {
     }
 
     /// Python's `start:end:step` along `axis`: negative numbers count from the end, and both are clamped.
+    ///
+    /// ```
+    /// # use gpu_jit::prelude::*;
+    /// # let g = Graph::new(&Device::interpreter());
+    /// let (plan, _) = g.build(g.arange(6).slice(0, 1, -1, 2), &Options::new())?;
+    /// assert_eq!(plan.bind().run()?[0].to_vec::<i64>()?, [1, 3]);
+    /// # Ok::<(), gpu_jit::Error>(())
+    /// ```
     #[track_caller]
     pub fn slice(self, axis: impl Axis, start: impl Into<Dim>, end: impl Into<Dim>, step: usize) -> Self {
         let ends = [start.into(), end.into()];
