@@ -74,11 +74,6 @@ pub(crate) struct RawStream(pub usize);
 /// An allocation, aligned to 256 bytes. Dropping it frees it once the device has finished with it.
 pub(crate) trait Memory: Send + Sync {
     fn address(&self) -> usize;
-
-    /// Notes that work which uses this memory is about to be enqueued on `stream`.
-    fn used_on(&self, _stream: RawStream) -> Result<()> {
-        Ok(())
-    }
 }
 
 /// What one execution gives its calls.

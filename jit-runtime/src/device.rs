@@ -132,7 +132,7 @@ impl Device {
 /// The compilers and libraries that plans can use, by name: each with its version, or with an error that
 /// says how to get it. None is needed on the CPU.
 pub fn libraries() -> Vec<(&'static str, Result<String>)> {
-    vec![("C compiler", cpu::compiler_version())]
+    [("C compiler", cpu::compiler_version())].into_iter().chain(cuda::libraries()).collect()
 }
 
 impl FromStr for Device {

@@ -86,16 +86,21 @@ impl Lowering<'_> {
         self.buffer(buffer, &ty.shape, place::dense_strides(&ty.shape, order))
     }
 
-    /// If the steps from `first` on are kernels of constants alone, their results are kept between calls.
+    /// If the steps from `first` on compute from constants alone, their results are kept between calls.
     fn keep_if_constant(&mut self, first: usize) {
         let Program { buffers, steps } = &mut self.program;
-        let is_constant = |step: &Step| {
-            step.work.kernel().is_some_and(|kernel| {
-                kernel.loads().next().is_some()
-                    && kernel.loads().all(|from| buffers[from.buffer.index()].constant)
-                    && kernel.stores.iter().all(|store| buffers[store.to.buffer.index()].home == Home::Workspace)
-                    && kernel.localize().symbols.is_empty()
-            })
+        let is_fixed = |tensor: &Strided| {
+            tensor.shape.iter().chain(&tensor.strides).chain([&tensor.offset]).all(|each| each.as_const().is_some())
+        };
+        let is_constant = |Step { work, .. }: &Step| {
+            let (reads, (sources, results)) = (work.reads(), work.tensors());
+            !reads.is_empty()
+                && reads.iter().all(|from| buffers[from.index()].constant)
+                && work.writes().iter().all(|to| buffers[to.index()].home == Home::Workspace)
+                && match work {
+                    Work::Lines(_) => sources.into_iter().chain(results).all(is_fixed),
+                    _ => work.kernel().is_some_and(|kernel| kernel.localize().symbols.is_empty()),
+                }
         };
         if steps[first..].iter().all(is_constant) {
             for written in steps[first..].iter().flat_map(|step| step.work.writes()) {

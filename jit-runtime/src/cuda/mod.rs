@@ -14,6 +14,7 @@ use std::sync::Arc;
 use crate::backend::{Backend, Compiler, Loaded, Memory, RawStream};
 use crate::error::{Result, err};
 use crate::module::{Artifact, Call};
+pub(crate) use api::libraries;
 use compiler::Target;
 use run::{Gpu, Runner};
 

@@ -78,26 +78,32 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
 
 /// Writes a module in place of any that is there. A folder that holds anything else is left alone.
 pub(crate) fn save(path: &Path, ir: &Ir, build: &Build, constants: Option<&[u8]>) -> Result<()> {
-    if let Some(parent) = path.parent() {
-        fs::create_dir_all(parent).map_err(io("create", parent))?;
-    }
-    if write(path, ir, build, constants)?.is_some() {
-        return Ok(());
-    }
-    let sums = fs::read_to_string(path.join(SUMS)).unwrap_or_default();
-    let is_module = sum_of(&sums, MANIFEST).is_some();
-    let is_ours = |name: &str| is_module && (name == SUMS || sum_of(&sums, name).is_some());
-    for entry in fs::read_dir(path).map_err(io("read", path))? {
-        let name = entry.map_err(io("read", path))?.file_name();
-        if !name.to_str().is_some_and(is_ours) {
-            return Err(err!(Io, "{} holds `{}`, which is no part of a module", path.display(), name.display()));
+    if !path.is_dir() {
+        path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(io("create", parent)))?;
+        if write(path, ir, build, constants)?.is_some() {
+            return Ok(());
         }
     }
-    // The old module goes only once the new one is complete.
-    let staged = temporary_beside(path).map_err(io("write", path))?;
+    let names =
+        |folder: &Path| fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>();
+    let mut old = names(path).map_err(io("read", path))?;
+    old.retain(|name| !name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes()));
+    let sums = fs::read_to_string(path.join(SUMS)).unwrap_or_default();
+    let is_ours = |name: &str| sum_of(&sums, MANIFEST).is_some() && (name == SUMS || sum_of(&sums, name).is_some());
+    if let Some(name) = old.iter().find(|name| !name.to_str().is_some_and(is_ours)) {
+        return Err(err!(Io, "{} holds `{}`, which is no part of a module", path.display(), name.display()));
+    }
+    // The folder itself stays, since it may be the current one or a mount point. Its files go only once
+    // the new ones are complete, and at every moment the checksums list all that are there.
+    let staged = temporary_beside(&path.join(SUMS)).map_err(io("write", path))?;
     let new = staged.path().join("new");
     write(&new, ir, build, constants)?;
-    remove(path).and_then(|()| fs::rename(new, path)).map_err(io("replace", path))
+    let replace = || {
+        old.iter().filter(|name| *name != SUMS).try_for_each(|name| fs::remove_file(path.join(name)))?;
+        fs::rename(new.join(SUMS), path.join(SUMS))?;
+        names(&new)?.iter().try_for_each(|name| fs::rename(new.join(name), path.join(name)))
+    };
+    replace().map_err(io("replace", path))
 }
 
 fn sum_of<'a>(sums: &'a str, name: &str) -> Option<&'a str> {

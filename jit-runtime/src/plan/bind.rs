@@ -85,8 +85,7 @@ impl<'a> Binding<'a> {
         })
     }
 
-    /// Executes on this stream and not the device's. Work on the two is not ordered, but for what the
-    /// device's stream did to our own tensors before.
+    /// Executes on this stream, after the work that is on the device's stream and before what comes to that later.
     pub fn stream(mut self, stream: Stream) -> Self {
         self.bound.stream = Some(stream.0);
         self
@@ -239,7 +238,7 @@ impl<'a> Bound<'a> {
         &mut self,
         work: impl FnOnce(&Plan, &Session, &mut Option<Scratch>, RawStream) -> Result<T>,
     ) -> Result<T> {
-        let ((session, mut foreign), stream) = (self.resolve()?, self.stream()?);
+        let ((session, foreign), stream) = (self.resolve()?, self.stream()?);
         let (plan, tensors, session) = (self.plan, &self.tensors, self.session.insert(session));
         let (inputs, last) = (plan.captured().len(), tensors.len() - 1);
         for (output, tensor) in tensors[inputs..last].iter().enumerate() {
@@ -252,11 +251,7 @@ impl<'a> Bound<'a> {
         if let Some(given) = workspace.map(|tensor| tensor.layout.bytes()).filter(|&given| given < needed) {
             return Err(plan.blame(err!(Argument, "the workspace must have {needed} bytes, but has {given}")));
         }
-        for tensor in tensors[inputs..].iter().flatten() {
-            foreign |= tensor.storage.is_none();
-            tensor.used_on(stream)?;
-        }
-        if foreign {
+        if foreign || tensors[inputs..].iter().flatten().any(|tensor| tensor.storage.is_none()) {
             let range = |at: usize| match (&tensors[at], plan.captured().get(at)) {
                 (Some(tensor), _) => (tensor.address, tensor.layout.bytes()),
                 (None, Some(Some(constant))) => (constant.address(), constant.layout().bytes()),

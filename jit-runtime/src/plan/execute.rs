@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::layout::Layout;
 use crate::tensor::{Tensor, TensorRef, watch};
 
-pub(crate) type Outputs = SmallVec<[Tensor; 4]>;
+type Outputs = SmallVec<[Tensor; 4]>;
 
 impl Plan {
     /// Executes, and gives new outputs in order.
@@ -142,16 +142,7 @@ impl Plan {
         workspace: Option<usize>,
         stream: RawStream,
     ) -> Result<()> {
-        let on_gpu = self.device().is_cuda();
-        if on_gpu {
-            for at in 0..self.0.module.captured.len() {
-                self.with_input(input, at, |tensor| tensor.used_on(stream))?;
-            }
-        }
         self.derive(session, input, stream).map_err(|error| self.blame(error))?;
-        if on_gpu {
-            session.derived.iter().filter_map(Weak::upgrade).try_for_each(|memory| memory.used_on(stream))?;
-        }
         let reserve = || Scratch::reserve(scratch, self.device(), stream, session.workspace_bytes);
         let base = workspace.map_or_else(reserve, Ok).map_err(|error| self.blame(error))?;
         if session.located.replace(base) != Some(base) {
@@ -163,8 +154,7 @@ impl Plan {
     /// Whether the caller is capturing this stream into a CUDA graph.
     #[inline]
     pub(super) fn is_capturing(&self, stream: RawStream) -> bool {
-        let backend = self.device().backend();
-        self.device().is_cuda() && stream != backend.stream() && backend.is_capturing(stream)
+        self.device().is_cuda() && self.device().backend().is_capturing(stream)
     }
 
     /// # Safety

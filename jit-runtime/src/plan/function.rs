@@ -96,7 +96,7 @@ impl Function {
                 .map(|(argument, at)| argument.tensor().map_err(|error| error.context(format_args!("argument {at}"))));
             let (tensors, symbols) = (tensors.collect::<Result<Vec<_>>>()?, self.symbols(scalars)?);
             let (addresses, stream) = (self.addresses(&tensors, &symbols)?, plan.device().backend().stream());
-            tensors.iter().try_for_each(|tensor| tensor.used_on(stream))?;
+
             let frame = Frame { addresses: &addresses, symbols: &symbols, stream };
             // SAFETY: the symbols meet the guards, and the call's buffers are borrowed, large enough and apart.
             work(&mut || unsafe { plan.0.loaded.launch(self.call..self.call + 1, frame) })

@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 
 pub use argument::Argument;
 pub use bind::{Binding, Bound};
-pub(crate) use execute::Outputs;
+
 pub use function::Function;
 pub use module::Module;
 pub use profile::{Profile, StepTime, Timing};

@@ -76,12 +76,6 @@ impl<'a> TensorRef<'a> {
     pub(crate) fn reborrow(&self) -> TensorRef<'_> {
         TensorRef { layout: Cow::Borrowed(&self.layout), guard: None, ..*self }
     }
-
-    /// Notes that work which uses it is about to be enqueued on `stream`.
-    #[inline]
-    pub(crate) fn used_on(&self, stream: RawStream) -> Result<()> {
-        self.storage.map_or(Ok(()), |storage| storage.memory.used_on(stream))
-    }
 }
 
 impl fmt::Debug for TensorRef<'_> {

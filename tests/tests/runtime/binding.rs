@@ -126,9 +126,8 @@ fn a_bound_plan_takes_new_scalars_and_inputs_and_allocates_nothing() {
             bound.set_scalar(at_id, at).unwrap();
             bound.execute().unwrap();
         }
-        if device == cpu() {
-            assert_eq!(HEAP.get().0, before);
-        }
+        let allocations = HEAP.get().0 - before;
+        assert!(allocations == 0 || device == Device::interpreter(), "{allocations} on {device}");
         refused(bound.set_scalar(at_id, 0.5), &["`at`", "0.5"]);
         for at in [4, -1, i64::MAX] {
             bound.set_scalar(at_id, at).unwrap();

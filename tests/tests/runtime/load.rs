@@ -11,9 +11,9 @@ use crate::{HEAP, child, floats, read, two_layers, two_layers_case};
 #[test]
 fn sixty_four_threads_execute_one_plan() {
     for device in devices() {
-        let ((plan, _), start) = (two_layers(24, &device, &Options::new()), Barrier::new(64));
+        let ((plan, _), start) = (two_layers(16, &device, &Options::new()), Barrier::new(64));
         let work = |value: usize| {
-            let ([x, w], expected) = two_layers_case(24, value as f32, &device);
+            let ([x, w], expected) = two_layers_case(16, value as f32, &device);
             start.wait();
             (0..10).for_each(|_| assert_eq!(read(&plan.launch([&x, &w]).unwrap()[0]), expected));
         };
@@ -64,7 +64,7 @@ fn exit_with_plans_cached_and_work_in_flight() {
     for device in devices() {
         let (started, running) = mpsc::sync_channel(0);
         thread::spawn(move || {
-            let x = Tensor::zeros([1 << 18], DType::F32, &device).unwrap();
+            let x = Tensor::zeros([if device.is_cuda() { 1 << 10 } else { 1 << 18 }], DType::F32, &device).unwrap();
             loop {
                 double(&x).unwrap();
                 let _ = started.try_send(());

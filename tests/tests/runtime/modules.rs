@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpu_jit::prelude::*;
 use gpu_jit::{Argument, Module, Runtime, Timing};
-use gpu_jit_tests::{cpu, devices, private_cache};
+use gpu_jit_tests::{cpu, cuda, devices, private_cache};
 
 use crate::{child, floats, graph, read, refused};
 
@@ -56,19 +56,21 @@ fn an_exported_module_runs_with_an_empty_path() {
 }
 
 #[test]
-fn a_module_for_a_gpu_builds_without_one_and_says_that_the_cpu_cannot_run_it() {
+fn a_module_for_a_gpu_builds_without_one_and_other_targets_refuse_it() {
     let folder = tempfile::tempdir().unwrap();
     let (path, g) = (folder.path().join("gpu"), graph(&cpu()));
     let x = g.tensor("x", [4, 300], [300, 1]);
     let (plan, _) = g.build([x, x.softmax(-1)], &Options::new()).unwrap();
     refused(plan.export(&path, "pentium"), &["`pentium`"]);
-    match plan.export(&path, "sm_80") {
-        Err(error) if error.to_string().to_lowercase().contains("nvrtc") => return gpu_jit_tests::missing("NVRTC"),
-        other => other.unwrap(),
-    }
+    // This finds NVRTC.
+    let Some(gpu) = cuda() else { return };
+    let other = if gpu.target().starts_with("sm_8") { "sm_90" } else { "sm_80" };
+    plan.export(&path, other).unwrap();
     assert!(fs::read(path.join("kernels0.cubin")).unwrap().starts_with(b"\x7fELF"));
     assert!(Module::open(&path).unwrap().source().contains("__global__"));
-    refused(load(&path, &cpu()), &["sm_80", "cannot run", path.to_str().unwrap()]);
+    for device in [cpu(), gpu] {
+        refused(load(&path, &device), &[other, "cannot run", &device.target(), path.to_str().unwrap()]);
+    }
 }
 
 #[test]

@@ -9,3 +9,15 @@ pub(super) mod driver;
 mod library;
 pub(super) mod nvrtc;
 pub(super) mod nvtx;
+
+/// Each library that a plan can need, with its version or with how to get it.
+pub(crate) fn libraries() -> [(&'static str, crate::Result<String>); 4] {
+    let packed = |version: usize| format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+    let cuda = |version: i32| format!("for CUDA {}.{}", version / 1000, version % 1000 / 10);
+    [
+        ("CUDA driver", driver::Driver::get().map(|it| cuda(it.version()))),
+        ("NVRTC", nvrtc::Nvrtc::get().map(|it| it.version()).map(|(major, minor)| format!("{major}.{minor}"))),
+        ("cuBLASLt", cublaslt::CublasLt::get().map(|it| packed(it.version()))),
+        ("cuDNN", cudnn::Cudnn::get().map(|it| packed(it.version()))),
+    ]
+}
