@@ -41,6 +41,8 @@ mod key;
 
 pub mod cache;
 
+mod interop;
+
 mod attributes;
 
 pub mod fusion;
@@ -52,6 +54,7 @@ pub use device::{Device, Stream, libraries};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use interop::DlPack;
 pub use key::{CacheKey, Func, KeyWriter};
 pub use module::{Candidate, DiskCache, DiskEntry, Prototype, Step};
 pub use options::{Heur, Options};

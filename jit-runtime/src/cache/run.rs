@@ -14,7 +14,7 @@ use crate::error::{Result, err};
 use crate::key::{Described, Holder, KeyWriter, Walk};
 use crate::layout::Layout;
 use crate::plan::Plan;
-use crate::tensor::{Tensor, TensorDesc, TensorRef};
+use crate::tensor::{Tensor, TensorDesc, TensorRef, lock_all};
 use crate::trace::inputs::{Feeds, ForeignTensor};
 use crate::trace::{Graph, Returns};
 
@@ -94,6 +94,7 @@ fn execute<V: Returns, T: Output>(
             tensor.begin_write().map_err(|error| error.context(format_args!("`{name}`")))?;
         }
     }
+    let _locks = if walk.loans.is_empty() { None } else { Some(lock_all(&walk.loans)?) };
     let mut outputs = T::run(Arguments { plan, feeds: &wiring.feeds, walk })?.into_iter();
     Ok(wiring.values.map_values(&mut |_| outputs.next().expect("each value is an output")))
 }
@@ -146,7 +147,11 @@ impl<T: ForeignTensor> Output for T {
         let (input, scalar) = (|input| arguments.input(input), |symbol| arguments.scalar(symbol));
         // SAFETY: `create` checks each loan against its layout, and `outputs` holds it through the launch.
         unsafe { arguments.plan.run_into(input, scalar, None, allocate)? };
-        Ok(outputs.into_iter().map(|(_, tensor)| tensor).collect())
+        let results = outputs.into_iter().map(|(loan, mut tensor)| {
+            drop(loan);
+            tensor.written().map(|()| tensor)
+        });
+        results.collect()
     }
 }
 

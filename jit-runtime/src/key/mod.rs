@@ -16,6 +16,7 @@ use std::any::{TypeId, type_name};
 pub use extern_types::{Extern, Fallback, Part};
 pub use func::Func;
 pub(crate) use notes::{Change, Description};
+pub(crate) use tensors::foreign_keys;
 pub(crate) use writer::{Described, Holder, Key, Tag};
 pub use writer::{KeyWriter, Walk};
 

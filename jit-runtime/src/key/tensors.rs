@@ -77,6 +77,10 @@ impl<'a> KeyWriter<'a> {
         };
         if free == Free::NONE {
             self.word(layout.address() as u64);
+            if self.nested {
+                self.owns = true;
+                self.origins.push(Box::new(layout.clone()));
+            }
         } else {
             let Flags { constant } = layout.flags;
             let small = (layout.shape.len() as u64) << 16 | (layout.dtype as u64) << 8 | u64::from(constant);
@@ -219,4 +223,6 @@ macro_rules! foreign_keys {
     )*};
 }
 
-foreign_keys!([T: Element] Host<'_, T>, [T: Element] HostMut<'_, T>);
+pub(crate) use foreign_keys;
+
+foreign_keys!([T: Element] Host<'_, T>, [T: Element] HostMut<'_, T>, [] TensorRef<'_>);

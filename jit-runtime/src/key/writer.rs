@@ -74,7 +74,8 @@ pub struct KeyWriter<'a> {
     pub(crate) key: Key,
     pub(crate) slots: Vec<Slot<'a>>,
     clones: Vec<Tensor>,
-    pub(super) loans: Vec<TensorRef<'a>>,
+    pub(crate) loans: Vec<TensorRef<'a>>,
+    /// Those of the foreign tensors, and the layouts of temporaries, whose addresses must stay theirs.
     pub(crate) origins: Vec<Box<dyn Any>>,
     /// Whether any of the last three holds anything.
     pub(super) owns: bool,
@@ -83,6 +84,8 @@ pub struct KeyWriter<'a> {
     pub(super) notes: Option<Box<Notes>>,
     /// Whether it has neither of the last two.
     pub(super) plain: bool,
+    /// Whether it walks a temporary, for another writer.
+    pub(super) nested: bool,
     pub(super) aliases: Aliases,
     /// The next spare writer of this thread.
     next: Option<Box<KeyWriter<'static>>>,
@@ -104,7 +107,11 @@ impl<'a> KeyWriter<'a> {
     /// Writes a part that was computed for the purpose. `g.input` can find a [`Tensor`] in it, but no foreign one.
     pub fn temporary<T: CacheKey + ?Sized>(&mut self, name: &str, value: &T) {
         let mut inner = Walk::start(self.freedom, self.notes.take());
+        inner.nested = true;
         inner.field(name, value);
+        inner.nested = false;
+        self.owns |= inner.owns;
+        self.origins.append(&mut inner.origins);
         self.notes = inner.notes.take();
         self.key.words.extend_from_slice(&inner.key.words);
         self.key.types.extend_from_slice(&inner.key.types);
@@ -275,6 +282,7 @@ fn fresh() -> Box<KeyWriter<'static>> {
         freedom: Freedom::None,
         notes: None,
         plain: true,
+        nested: false,
         aliases: Aliases::default(),
         next: None,
     })

@@ -12,7 +12,7 @@ use crate::dtype::Element;
 use crate::error::{Error, Result, err};
 use crate::graph::{Role, Symbol};
 use crate::layout::Layout;
-use crate::tensor::{IntoTensorRef, Tensor, TensorRef};
+use crate::tensor::{IntoTensorRef, Tensor, TensorRef, lock_all};
 
 /// The arguments of an execution, as they are gathered. It keeps the first mistake, and the method
 /// that ends it returns that. An execution that is refused writes nothing.
@@ -175,6 +175,7 @@ impl<'a> Bound<'a> {
         let backend = self.plan.device().backend();
         let tensor = self.place(uid).and_then(|at| self.tensors[at].as_ref()).filter(|each| self.plan.is_here(each));
         let tensor = tensor.ok_or_else(|| self.plan.refuse(uid, format_args!("is not a tensor that is bound here")))?;
+        let _lock = lock_all([tensor])?;
         backend.synchronize(self.stream()?)?;
         tensor.to_vec(backend)
     }
@@ -251,7 +252,9 @@ impl<'a> Bound<'a> {
         if let Some(given) = workspace.map(|tensor| tensor.layout.bytes()).filter(|&given| given < needed) {
             return Err(plan.blame(err!(Argument, "the workspace must have {needed} bytes, but has {given}")));
         }
-        if foreign || tensors[inputs..].iter().flatten().any(|tensor| tensor.storage.is_none()) {
+        let foreign = foreign || tensors[inputs..].iter().flatten().any(|tensor| tensor.storage.is_none());
+        let _locks = if foreign { Some(lock_all(tensors.iter().flatten())?) } else { None };
+        if foreign {
             let range = |at: usize| match (&tensors[at], plan.captured().get(at)) {
                 (Some(tensor), _) => (tensor.address, tensor.layout.bytes()),
                 (None, Some(Some(constant))) => (constant.address(), constant.layout().bytes()),

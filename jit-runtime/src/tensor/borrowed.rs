@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::rc::Rc;
 
 use super::{Storage, Tensor};
 use crate::backend::RawStream;
@@ -11,8 +12,24 @@ use crate::error::{Result, err};
 use crate::layout::{Layout, Spec};
 
 /// Anything, held only to be dropped.
-trait Held {}
+pub(crate) trait Held {}
 impl<T> Held for T {}
+
+/// Another library's lock on memory that several of its tensors may share.
+pub(crate) trait Lock {
+    /// Equal for loans that share the lock.
+    fn id(&self) -> [usize; 2];
+
+    fn take(&self) -> Result<Box<dyn Held + '_>>;
+}
+
+/// Takes each lock once, and in one order. A second read guard would deadlock behind a waiting writer.
+pub(crate) fn lock_all<'t, 'a: 't>(loans: impl IntoIterator<Item = &'t TensorRef<'a>>) -> Result<Vec<Box<dyn Held + 't>>> {
+    let mut locks: Vec<_> = loans.into_iter().filter_map(|loan| loan.lock.as_deref()).collect();
+    locks.sort_unstable_by_key(|lock| lock.id());
+    locks.dedup_by_key(|lock| lock.id());
+    locks.into_iter().map(Lock::take).collect()
+}
 
 /// A loan of a tensor's memory, ours or foreign, for reading or for writing too.
 pub struct TensorRef<'a> {
@@ -25,6 +42,8 @@ pub struct TensorRef<'a> {
     /// The stream that the work on foreign memory goes to.
     pub(crate) stream: Option<RawStream>,
     guard: Option<Box<dyn Held + 'a>>,
+    /// The memory may be used only under it: see [`lock_all`].
+    pub(crate) lock: Option<Rc<dyn Lock + 'a>>,
 }
 
 impl<'a> TensorRef<'a> {
@@ -48,7 +67,7 @@ impl<'a> TensorRef<'a> {
         if layout.span > 0 && !address.is_multiple_of(dtype.bytes()) {
             return Err(err!(Argument, "the address {address:#x} is not aligned to an element of {dtype}"));
         }
-        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, stream: None, guard: None })
+        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, stream: None, guard: None, lock: None })
     }
 
     /// Lends it for writing too.
@@ -71,10 +90,10 @@ impl<'a> TensorRef<'a> {
         self
     }
 
-    /// The same loan, for a shorter time.
+    /// The same loan, for a shorter time, in which its lock is held.
     #[inline]
     pub(crate) fn reborrow(&self) -> TensorRef<'_> {
-        TensorRef { layout: Cow::Borrowed(&self.layout), guard: None, ..*self }
+        TensorRef { layout: Cow::Borrowed(&self.layout), guard: None, lock: None, ..*self }
     }
 }
 
@@ -95,7 +114,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn lend(&self) -> TensorRef<'_> {
         let (layout, storage) = (Cow::Borrowed(&self.layout), Some(&*self.storage));
-        TensorRef { layout, address: self.address, storage, writable: false, stream: None, guard: None }
+        TensorRef { layout, address: self.address, storage, writable: false, stream: None, guard: None, lock: None }
     }
 }
 

@@ -206,7 +206,7 @@ pub(super) fn check_length(layout: &Layout, data: &[u8]) -> Result<()> {
 }
 
 /// A vector of zeros, or an error where `vec!` would abort.
-fn filled<T: Element>(length: usize) -> Result<Vec<T>> {
+pub(crate) fn filled<T: Element>(length: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let refuse = |_| err!(OutOfMemory, "the host has no memory for {length} elements of {}", T::DTYPE);
     values.try_reserve_exact(length).map_err(refuse)?;

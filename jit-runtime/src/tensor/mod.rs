@@ -12,6 +12,11 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use borrowed::{IntoTensorRef, TensorRef};
+pub(crate) use borrowed::lock_all;
+#[cfg(feature = "candle")]
+pub(crate) use borrowed::{Held, Lock};
+#[cfg(any(feature = "candle", feature = "ndarray"))]
+pub(crate) use copy::filled;
 pub use desc::TensorDesc;
 pub use file::Safetensors;
 pub(crate) use storage::{Derived, Shelf, Storage};

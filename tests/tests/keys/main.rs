@@ -1,3 +1,58 @@
-//! The attributes, keys and caches, through the public API.
+//! The attributes, keys, caches and foreign tensors, through the public API.
 
+mod attribute;
+mod cudarc;
+mod dlpack;
+mod dynamic;
+mod explain;
+mod faults;
+mod foreign;
+mod inputs;
+mod load;
+mod property;
+mod registry;
 mod samples;
+mod state;
+mod types;
+
+use std::cell::Cell;
+use std::fmt::Display;
+
+use gpu_jit::{Device, Tensor};
+
+thread_local!(static TRACED: Cell<usize> = const { Cell::new(0) });
+
+/// A body calls this to be counted.
+fn traced() {
+    TRACED.set(TRACED.get() + 1);
+}
+
+/// The number of bodies that this thread has run since it last asked.
+fn traces() -> usize {
+    TRACED.take()
+}
+
+fn floats(values: &[f32], shape: impl AsRef<[usize]>, device: &Device) -> Tensor {
+    Tensor::from_slice(values, shape, device).unwrap()
+}
+
+fn vector(values: &[f32], device: &Device) -> Tensor {
+    floats(values, [values.len()], device)
+}
+
+/// 0, 1, 2 and so on, in this shape.
+fn counting(shape: impl AsRef<[usize]>, device: &Device) -> Tensor {
+    floats(&(0..shape.as_ref().iter().product()).map(|n: usize| n as f32).collect::<Vec<_>>(), shape, device)
+}
+
+#[track_caller]
+fn read(result: gpu_jit::Result<Tensor>) -> Vec<f32> {
+    result.unwrap().to_vec().unwrap()
+}
+
+/// Checks that there is an error, and that it has each of these words.
+#[track_caller]
+fn refused<T>(result: Result<T, impl Display>, words: &[&str]) {
+    let Err(message) = result.map_err(|error| error.to_string()) else { panic!("no error about {words:?}") };
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}

@@ -58,6 +58,11 @@ pub trait ForeignTensor {
         let _ = (desc, origins);
         Err(err!(Argument, "`{}` cannot be a result: it has no `ForeignTensor::create`", type_name::<Self>()))
     }
+
+    /// Tells a result that the work which writes it is enqueued, for a library that tracks writes with events.
+    fn written(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl<'a, T: ForeignTensor + ?Sized> IntoTensorRef<'a> for &'a T {
@@ -69,6 +74,25 @@ impl<'a, T: ForeignTensor + ?Sized> IntoTensorRef<'a> for &'a T {
 impl<'a, T: ForeignTensor + ?Sized> IntoTensorRef<'a> for &'a mut T {
     fn into_tensor_ref(self) -> Result<TensorRef<'a>> {
         self.lend_mut()
+    }
+}
+
+/// So a raw pointer is an argument too: see [`TensorRef::from_raw`].
+impl ForeignTensor for TensorRef<'_> {
+    fn lend(&self) -> Result<TensorRef<'_>> {
+        if self.writable && self.storage.is_some() {
+            // Each write must start a new version of the storage, which takes the tensor.
+            return Err(err!(Argument, "a writable loan of a `Tensor` cannot be lent on: pass the tensor"));
+        }
+        let mut loan = self.reborrow();
+        (loan.writable, loan.lock) = (false, self.lock.clone());
+        Ok(loan)
+    }
+
+    fn lend_mut(&mut self) -> Result<TensorRef<'_>> {
+        let mut loan = self.lend()?;
+        loan.writable = self.writable;
+        Ok(loan)
     }
 }
 

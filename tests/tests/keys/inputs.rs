@@ -1,0 +1,167 @@
+//! Which tensors a body may declare, and what it may read while it is traced.
+
+use gpu_jit::TensorDesc;
+use gpu_jit::cache::verify;
+use gpu_jit::prelude::*;
+use gpu_jit_tests::{cpu, devices};
+
+use crate::{counting, read, refused, traced, traces, vector};
+
+#[test]
+fn an_input_that_is_used_must_be_returned() {
+    #[gpu_jit]
+    fn forgets(g: &Graph, x: &Tensor, bias: &Tensor) -> [Value; 2] {
+        let x = g.input(x);
+        [x, x + g.input(bias)]
+    }
+    refused(forgets(&counting([2], &cpu()), &counting([2], &cpu())), &["`bias`", "not returned"]);
+}
+
+#[test]
+fn with_run_a_clone_is_the_argument_and_a_view_is_not() {
+    #[gpu_jit(run)]
+    fn takes(g: &Graph, w: &Tensor, view: bool) -> Value {
+        g.input(if view { w.t() } else { w.clone() }).t()
+    }
+    let w = counting([2, 2], &cpu());
+    assert_eq!(read(takes(&w, false)), [0.0, 2.0, 1.0, 3.0]);
+    refused(takes(&w, true), &["inputs.rs", "g.input(w).t()"]);
+}
+
+#[test]
+fn a_tensor_that_the_walk_did_not_list_must_be_a_constant() {
+    #[gpu_jit(run)]
+    fn with_table(g: &Graph, x: &Tensor, capture: bool) -> Value {
+        let table = vector(&[10.0, 20.0], x.device());
+        g.input(x) + if capture { g.constant(&table) } else { g.input(&table) }
+    }
+    for device in devices() {
+        refused(with_table(&counting([2], &device), false), &["g.constant"]);
+        assert_eq!(read(with_table(&counting([2], &device), true)), [10.0, 21.0]);
+    }
+}
+
+#[test]
+fn an_argument_is_never_captured() {
+    #[gpu_jit(run)]
+    fn runs(g: &Graph, w: &Tensor) -> Value {
+        g.constant(w) * 2.0
+    }
+    #[gpu_jit(run)]
+    fn views(g: &Graph, w: &Tensor) -> Value {
+        g.constant(&w.t())
+    }
+    #[gpu_jit]
+    fn plans(g: &Graph, w: &Tensor) -> Value {
+        g.constant(w) * 2.0
+    }
+    assert_eq!([1.0, 2.0].map(|w| read(runs(&vector(&[w], &cpu())))), [[2.0], [4.0]]);
+    refused(views(&counting([2, 3], &cpu())), &["data of `w`"]);
+    refused(plans(&counting([2], &cpu())), &["data of `w`"]);
+}
+
+#[test]
+fn a_body_cannot_read_an_arguments_data() {
+    #[gpu_jit(run)]
+    fn negated(g: &Graph, x: &Tensor) -> Value {
+        -g.input(x)
+    }
+    #[gpu_jit(run)]
+    fn peeks(g: &Graph, x: &Tensor, how: u8) -> Value {
+        // Each of these ignores its error.
+        match how {
+            0 => drop(x.to_vec::<f32>()),
+            1 => drop(x.t().as_slice::<f32>()),
+            2 => drop(x.copy()),
+            3 => drop(gpu_jit::DlPack::from(x.clone())),
+            _ => drop(negated(x)),
+        }
+        g.input(x)
+    }
+    let x = counting([2], &cpu());
+    (0..5).for_each(|how| refused(peeks(&x, how), &["data of `x`"]));
+    assert_eq!(read(negated(&x)), [-0.0, -1.0]);
+}
+
+#[test]
+fn a_slice_is_baked_in_and_a_host_slice_is_not() {
+    #[gpu_jit(run)]
+    fn polynomial(g: &Graph, x: Host<f32>, terms: &[f32]) -> Value {
+        traced();
+        terms.iter().fold(g.input(x) * 0.0, |sum, &term| sum * g.input(x) + term)
+    }
+    cpu();
+    for (x, terms, expected) in [(2.0, [1.0, 3.0], (5.0, 1)), (4.0, [1.0, 3.0], (7.0, 0)), (4.0, [2.0, 3.0], (11.0, 1))] {
+        assert_eq!((read(polynomial(Host::new(&[x]), &terms))[0], traces()), expected);
+    }
+}
+
+#[test]
+fn an_absent_tensor_is_its_own_key() {
+    #[gpu_jit(run)]
+    fn biased(g: &Graph, first: Option<&Tensor>, second: Option<&Tensor>) -> Value {
+        let term = |t: Option<&Tensor>| t.map_or_else(|| g.zeros([1], DType::F32), |t| g.input(t));
+        term(first) - term(second)
+    }
+    for device in devices() {
+        let x = vector(&[3.0], &device);
+        assert_eq!([biased(Some(&x), None), biased(None, Some(&x))].map(read), [[3.0], [-3.0]]);
+    }
+}
+
+#[test]
+fn a_description_builds_a_plan_before_there_is_data() {
+    #[gpu_jit]
+    fn ahead(g: &Graph, x: Dyn<&TensorDesc>) -> [Value; 2] {
+        let x = g.input(x);
+        [x, x.sum([0])]
+    }
+    for device in devices() {
+        let desc = TensorDesc::new([100, 2], DType::F32, &device).unwrap();
+        let (plan, [x_id, _]) = ahead(Dyn::new(&desc, [0])).unwrap();
+        assert_eq!(read(plan.bind().input(x_id, &counting([3, 2], &device)).run().map(|mut y| y.remove(0))), [6.0, 9.0]);
+    }
+}
+
+#[test]
+fn a_tensor_on_another_device_is_named() {
+    #[derive(CacheKey)]
+    struct Model {
+        layers: Vec<Tensor>,
+    }
+    #[gpu_jit(run)]
+    fn mixed(g: &Graph, x: &Tensor, model: &Model) -> Value {
+        g.input(x) + g.input(&model.layers[0])
+    }
+    let model = Model { layers: vec![counting([2], &Device::interpreter())] };
+    refused(mixed(&counting([2], &cpu()), &model), &["`model.layers[0]`", "interpreter", "cpu"]);
+}
+
+/// The documented limit, and how it is found.
+#[test]
+fn a_skipped_tensor_that_is_also_an_argument_is_taken_for_it() {
+    #[derive(CacheKey)]
+    struct Hidden(#[cache_key(skip)] Tensor);
+    #[gpu_jit(run)]
+    fn hides(g: &Graph, hidden: &Hidden, _x: &Tensor) -> Value {
+        g.input(&hidden.0)
+    }
+    let (hidden, other) = (Hidden(vector(&[1.0], &cpu())), vector(&[2.0], &cpu()));
+    assert_eq!([hides(&hidden, &hidden.0), hides(&hidden, &other)].map(read), [[1.0], [2.0]]);
+    refused(verify(|| hides(&hidden, &other)), &["not among the arguments"]);
+}
+
+#[test]
+fn the_verify_mode_passes_a_true_plan_and_reports_a_constant_that_changed() {
+    thread_local!(static TABLE: std::cell::Cell<f32> = const { std::cell::Cell::new(1.0) });
+    #[gpu_jit(run, dynamic)]
+    fn looks_up(g: &Graph, x: &Tensor, by: Runtime<f32>) -> Value {
+        g.input(x) * g.scalar(by) + g.constant(&vector(&[TABLE.get()], x.device()))
+    }
+    verify(|| {
+        assert_eq!(read(looks_up(&counting([2], &cpu()), Runtime(2.0))), [1.0, 3.0]);
+        assert_eq!(read(looks_up(&counting([3], &cpu()), Runtime(3.0))), [1.0, 4.0, 7.0]);
+        TABLE.set(5.0);
+        refused(looks_up(&counting([2], &cpu()), Runtime(2.0)), &["stale", "g.constant"]);
+    });
+}
