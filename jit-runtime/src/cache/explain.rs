@@ -47,7 +47,7 @@ impl fmt::Display for Miss<'_> {
 }
 
 pub(super) fn is_wanted() -> bool {
-    *PRINTS || tracing::enabled!(target: "gpu_jit::cache", tracing::Level::INFO)
+    *PRINTS || tracing::event_enabled!(target: "gpu_jit::cache", tracing::Level::INFO)
 }
 
 pub(super) fn report(miss: &Miss) {

@@ -91,7 +91,9 @@ impl DlPack {
         // SAFETY: every version starts with its number.
         match unsafe { (*managed.as_ptr()).version } {
             [1, _] => Ok(Self(managed)),
-            [major, minor] => Err(err!(Argument, "this tensor is of DLPack {major}.{minor}, and gpu-jit reads version 1")),
+            [major, minor] => {
+                Err(err!(Argument, "this tensor is of DLPack {major}.{minor}, and gpu-jit reads version 1"))
+            }
         }
     }
 
@@ -157,7 +159,8 @@ impl From<Tensor> for DlPack {
         let layout = tensor.layout();
         let sizes: Vec<_> = layout.shape.iter().chain(&layout.strides).map(|&size| size as i64).collect();
         let (shape, strides) = sizes.split_at(layout.shape.len());
-        let (device_type, device_id) = if let DeviceId::Cuda(id) = layout.device { (CUDA, id as i32) } else { (CPU, 0) };
+        let (device_type, device_id) =
+            if let DeviceId::Cuda(id) = layout.device { (CUDA, id as i32) } else { (CPU, 0) };
         let plain = Plain {
             data: tensor.address() as *mut c_void,
             device_type,
@@ -179,7 +182,10 @@ impl ForeignTensor for DlPack {
         let Plain { data, ndim, code, bits, lanes, shape, strides, byte_offset, .. } = self.managed().tensor;
         let dtype = CODES.iter().find(|known| (known.1, known.0.bits(), 1) == (code, bits.into(), lanes));
         let Some(&(dtype, _)) = dtype else {
-            return Err(err!(Argument, "gpu-jit has no type for DLPack's code {code} of {bits} bits and {lanes} lanes"));
+            return Err(err!(
+                Argument,
+                "gpu-jit has no type for DLPack's code {code} of {bits} bits and {lanes} lanes"
+            ));
         };
         if !(0..=MAX_RANK as i32).contains(&ndim) || (ndim > 0 && shape.is_null()) {
             return Err(err!(Argument, "it has {ndim} axes or no shape, and a tensor has at most {MAX_RANK}"));

@@ -34,6 +34,8 @@ unsafe fn host_result<T: crate::Element>(desc: &crate::TensorDesc) -> Result<(Ve
     let mut elements = crate::tensor::filled::<T>(desc.layout.span)?;
     let address = elements.as_mut_ptr().cast_const().cast();
     // SAFETY: the vector holds the whole span, and nothing else has it yet.
-    let loan = unsafe { crate::TensorRef::from_raw(address, desc.shape(), desc.strides(), T::DTYPE, desc.device())?.writable() };
+    let loan = unsafe {
+        crate::TensorRef::from_raw(address, desc.shape(), desc.strides(), T::DTYPE, desc.device())?.writable()
+    };
     Ok((elements, loan))
 }

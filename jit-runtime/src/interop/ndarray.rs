@@ -51,7 +51,10 @@ impl<T: Element, D: Dimension> ForeignTensor for Array<T, D> {
             false => Array::from_shape_vec(shape.strides(IxDyn(desc.strides())), elements),
         };
         let array = array.and_then(Array::into_dimensionality);
-        Ok((array.map_err(|error| err!(Argument, "it is {}, which the array cannot hold: {error}", desc.layout))?, loan))
+        Ok((
+            array.map_err(|error| err!(Argument, "it is {}, which the array cannot hold: {error}", desc.layout))?,
+            loan,
+        ))
     }
 }
 

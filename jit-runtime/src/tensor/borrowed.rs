@@ -24,7 +24,9 @@ pub(crate) trait Lock {
 }
 
 /// Takes each lock once, and in one order. A second read guard would deadlock behind a waiting writer.
-pub(crate) fn lock_all<'t, 'a: 't>(loans: impl IntoIterator<Item = &'t TensorRef<'a>>) -> Result<Vec<Box<dyn Held + 't>>> {
+pub(crate) fn lock_all<'t, 'a: 't>(
+    loans: impl IntoIterator<Item = &'t TensorRef<'a>>,
+) -> Result<Vec<Box<dyn Held + 't>>> {
     let mut locks: Vec<_> = loans.into_iter().filter_map(|loan| loan.lock.as_deref()).collect();
     locks.sort_unstable_by_key(|lock| lock.id());
     locks.dedup_by_key(|lock| lock.id());
@@ -67,7 +69,15 @@ impl<'a> TensorRef<'a> {
         if layout.span > 0 && !address.is_multiple_of(dtype.bytes()) {
             return Err(err!(Argument, "the address {address:#x} is not aligned to an element of {dtype}"));
         }
-        Ok(Self { layout: Cow::Owned(layout), address, storage: None, writable: false, stream: None, guard: None, lock: None })
+        Ok(Self {
+            layout: Cow::Owned(layout),
+            address,
+            storage: None,
+            writable: false,
+            stream: None,
+            guard: None,
+            lock: None,
+        })
     }
 
     /// Lends it for writing too.

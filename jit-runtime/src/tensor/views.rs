@@ -47,7 +47,7 @@ impl Tensor {
     /// The `length` elements from `start` along an axis.
     #[track_caller]
     pub fn narrow(&self, axis: isize, start: usize, length: usize) -> Result<Self> {
-        let (axis, mut shape) = (self.axis("narrow", axis)?, self.layout.shape.clone());
+        let (axis, mut shape) = (self.axis("narrow", axis)?, self.shown().shape.clone());
         if start.saturating_add(length) > shape[axis] {
             return Err(err!(
                 Argument,
@@ -65,7 +65,7 @@ impl Tensor {
         let shape = shape.as_ref();
         let refuse = || err!(Argument, "expand: {} does not broadcast to {shape:?}", self.layout);
         let mut strides = Dims::from_elem(0, shape.len().checked_sub(self.rank()).ok_or_else(refuse)?);
-        for ((size, stride), &wanted) in self.layout.axes().zip(&shape[strides.len()..]) {
+        for ((size, stride), &wanted) in self.shown().axes().zip(&shape[strides.len()..]) {
             strides.push(if size == wanted { stride } else { (size == 1).then_some(0).ok_or_else(refuse)? });
         }
         self.as_strided(shape, strides, self.offset())
@@ -75,7 +75,7 @@ impl Tensor {
     #[track_caller]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
-        if Spec::contiguous(self.layout.device, self.dtype(), shape).intern()?.elements != self.layout.elements {
+        if Spec::contiguous(self.layout.device, self.dtype(), shape).intern()?.elements != self.numel() {
             return Err(err!(Argument, "reshape: {} and {shape:?} differ in their number of elements", self.layout));
         }
         match self.reshaped_strides(shape) {

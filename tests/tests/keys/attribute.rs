@@ -42,7 +42,10 @@ fn a_body_keeps_its_own_error_type_and_no_error_is_cached() {
     }
     let x = counting([3], &cpu());
     for _ in 0..2 {
-        assert_eq!([-1, 4].map(|count| first(&x, count).unwrap_err()), [Mine::Negative, Mine::Theirs(ErrorKind::Graph)]);
+        assert_eq!(
+            [-1, 4].map(|count| first(&x, count).unwrap_err()),
+            [Mine::Negative, Mine::Theirs(ErrorKind::Graph)]
+        );
         assert_eq!(first(&x, 2).unwrap().shape(), [2]);
     }
     assert_eq!(traces(), 5);
@@ -151,7 +154,7 @@ fn heur_says_where_candidates_come_from() {
 
 #[test]
 fn autotune_times_the_candidates() {
-    #[gpu_jit(autotune)]
+    #[gpu_jit(heur = B, autotune)]
     fn tuned(g: &Graph, x: &Tensor) -> [Value; 2] {
         let x = g.input(x);
         [x, x.matmul(x)]

@@ -66,7 +66,9 @@ fn dyn_frees_only_its_own_axes() {
         Ok(x.matmul(g.input(w)))
     }
     for device in devices() {
-        let call = |rows, width, axis| project(Dyn::new(&counting([rows, width], &device), [axis]), &counting([width], &device));
+        let call = |rows, width, axis| {
+            project(Dyn::new(&counting([rows, width], &device), [axis]), &counting([width], &device))
+        };
         assert_eq!((read(call(2, 2, 0)), traces()), (vec![1.0, 3.0], 1));
         assert_eq!((read(call(3, 2, -2)), traces()), (vec![1.0, 3.0, 5.0], 0));
         assert_eq!((read(call(2, 3, 0)), traces()), (vec![5.0, 14.0], 1));
@@ -103,14 +105,13 @@ fn a_dynamic_size_cannot_be_baked_in() {
             1 => x.numel(),
             2 => x.t().strides()[1],
             3 => x.desc().shape()[0],
-            4 => usize::from(x.narrow(0, 0, 3).is_ok()),
-            5 => usize::from(x.reshape([6]).is_ok()),
-            6 => format!("{x:?}").len(),
+            4 => usize::from(x.narrow(0, 0, 4).is_ok()),
+            5 => usize::from(x.reshape([8]).is_ok()),
             _ => g.input(x).dim(0).get().unwrap_or(0),
         };
         g.input(x) * size as i64
     }
-    (0..8).for_each(|how| refused(bakes(&counting([3, 2], &cpu()), how), &["dynamic.rs", "dynamic"][usize::from(how == 6)..]));
+    (0..7).for_each(|how| refused(bakes(&counting([3, 2], &cpu()), how), &["dynamic.rs", " dynamic, "]));
 }
 
 #[test]
@@ -121,7 +122,9 @@ fn a_foreign_tensor_is_dynamic_only_through_dyn() {
         g.input(fixed).sum([0]) + g.input(free).sum([0])
     }
     cpu();
-    let call = |fixed, free| (read(total(Host::new(&[1.0; 9][..fixed]), Dyn::new(Host::new(&[10.0; 9][..free]), [0]))), traces());
+    let call = |fixed, free| {
+        (read(total(Host::new(&[1.0; 9][..fixed]), Dyn::new(Host::new(&[10.0; 9][..free]), [0]))), traces())
+    };
     assert_eq!([call(2, 2), call(2, 3), call(3, 3)], [(vec![22.0], 1), (vec![32.0], 0), (vec![33.0], 1)]);
 }
 

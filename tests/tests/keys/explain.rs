@@ -8,7 +8,7 @@ use gpu_jit_tests::{cpu, setting};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-use crate::{counting, refused, traced, traces};
+use crate::{counting, traced, traces};
 
 struct Listener(Arc<Mutex<Vec<String>>>);
 
@@ -121,6 +121,6 @@ fn a_function_that_keeps_rebuilding_warns_once_with_advice() {
     };
     let warnings: Vec<_> = printed.lines().filter(|line| line.contains("has built")).collect();
     assert_eq!(warnings.len(), 2, "{printed}");
-    refused(Err::<(), _>(warnings[0]), &["sizes`", "add `dynamic`", "pass `x` as a `Dyn`"]);
-    refused(Err::<(), _>(warnings[1]), &["steps`", "pass `step` as `Runtime(value)`"]);
+    assert!(warnings[0].ends_with("add `dynamic` to the attribute, or pass `x` as a `Dyn`"), "{printed}");
+    assert!(warnings[1].ends_with("pass `step` as `Runtime(value)`"), "{printed}");
 }

@@ -59,7 +59,10 @@ fn a_raw_pointer_is_an_argument_unless_it_overlaps_what_is_written() {
     copy(&mut writable(0), &pair(2)).unwrap();
     refused(copy(&mut writable(0), &pair(1)), &["`to`", "`from`", "overlaps"]);
     let (plan, [x_id, y_id]) = doubling(&counting([2], &cpu())).unwrap();
-    refused(plan.bind().input(x_id, pair(0)).output(y_id, writable(1)).execute(), &["`source`", "`doubled`", "overlaps"]);
+    refused(
+        plan.bind().input(x_id, pair(0)).output(y_id, writable(1)).execute(),
+        &["`source`", "`doubled`", "overlaps"],
+    );
     assert_eq!(data, [3.0, 4.0, 3.0, 4.0]);
 }
 
@@ -141,7 +144,8 @@ fn an_ndarray_result_has_the_plans_strides_or_says_why_not() {
         g.input(x)
     }
     cpu();
-    let x = Array::from_shape_fn((1, 2, 3, 2), |(_, h, w, c)| (100 * c + 10 * h + w) as f32).permuted_axes([0, 3, 1, 2]);
+    let x =
+        Array::from_shape_fn((1, 2, 3, 2), |(_, h, w, c)| (100 * c + 10 * h + w) as f32).permuted_axes([0, 3, 1, 2]);
     let y = convolve(&x).unwrap();
     assert_eq!((&y, &y.strides()[1..]), (&x, &x.strides()[1..]));
     refused(same(&ArrayD::<f32>::zeros(vec![2])), &["result of `same`", "f32[2]"]);

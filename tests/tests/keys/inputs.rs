@@ -14,7 +14,7 @@ fn an_input_that_is_used_must_be_returned() {
         let x = g.input(x);
         [x, x + g.input(bias)]
     }
-    refused(forgets(&counting([2], &cpu()), &counting([2], &cpu())), &["`bias`", "not returned"]);
+    refused(forgets(&counting([2], &cpu()), &counting([2], &cpu())), &["keys/inputs.rs", "`bias`", "not returned"]);
 }
 
 #[test]
@@ -91,7 +91,8 @@ fn a_slice_is_baked_in_and_a_host_slice_is_not() {
         terms.iter().fold(g.input(x) * 0.0, |sum, &term| sum * g.input(x) + term)
     }
     cpu();
-    for (x, terms, expected) in [(2.0, [1.0, 3.0], (5.0, 1)), (4.0, [1.0, 3.0], (7.0, 0)), (4.0, [2.0, 3.0], (11.0, 1))] {
+    for (x, terms, expected) in [(2.0, [1.0, 3.0], (5.0, 1)), (4.0, [1.0, 3.0], (7.0, 0)), (4.0, [2.0, 3.0], (11.0, 1))]
+    {
         assert_eq!((read(polynomial(Host::new(&[x]), &terms))[0], traces()), expected);
     }
 }
@@ -119,7 +120,10 @@ fn a_description_builds_a_plan_before_there_is_data() {
     for device in devices() {
         let desc = TensorDesc::new([100, 2], DType::F32, &device).unwrap();
         let (plan, [x_id, _]) = ahead(Dyn::new(&desc, [0])).unwrap();
-        assert_eq!(read(plan.bind().input(x_id, &counting([3, 2], &device)).run().map(|mut y| y.remove(0))), [6.0, 9.0]);
+        assert_eq!(
+            read(plan.bind().input(x_id, &counting([3, 2], &device)).run().map(|mut y| y.remove(0))),
+            [6.0, 9.0]
+        );
     }
 }
 

@@ -49,7 +49,8 @@ cached! {
 /// With no macro, no key and no cache.
 fn fresh(call: &Call, scalar: i64) -> gpu_jit::Result<Tensor> {
     let g = Graph::new(&Device::interpreter());
-    let [a, b] = [Some(&call.a), call.b.as_ref()].map(|x| x.map(|x| tensor(&values(x), x.shape(), x.dtype(), g.device())));
+    let [a, b] =
+        [Some(&call.a), call.b.as_ref()].map(|x| x.map(|x| tensor(&values(x), x.shape(), x.dtype(), g.device())));
     let y = body(call, g.constant(&a.unwrap()), b.map(|b| g.constant(&b)), scalar);
     Ok(g.build(y, &Options::new())?.0.bind().run()?.remove(0))
 }
@@ -81,7 +82,9 @@ fn call(genes: Genes, rng: &mut Rng, device: &Device) -> Call {
 /// `GPU_JIT_TEST_CALLS` and `GPU_JIT_TEST_SEED` make a longer or another run.
 #[test]
 fn a_cached_plan_gives_the_result_of_a_fresh_build() {
-    let seen = |result: gpu_jit::Result<Tensor>| result.ok().map(|y| format!("{} {:?} {:?}", y.dtype(), y.shape(), values(&y)));
+    let seen = |result: gpu_jit::Result<Tensor>| {
+        result.ok().map(|y| format!("{} {:?} {:?}", y.dtype(), y.shape(), values(&y)))
+    };
     for device in devices() {
         // A compiler takes a hundred times as long as the interpreter, and the keys are the same.
         let calls = setting("GPU_JIT_TEST_CALLS", 600) / if device == Device::interpreter() { 1 } else { 30 };

@@ -20,7 +20,7 @@ fn a_run_time_scalar_is_a_value_a_start_and_a_length() {
         assert_eq!(read(call(5, 1, 0.5)), [2.5]);
         assert_eq!(read(call(6, 0, 1.0)), [0.0; 0]);
         refused(call(4, 3, 1.0), &["narrow", "6"]);
-        refused(call(0, -1, 1.0), &["narrow"]);
+        refused(call(0, -1, 1.0), &["`length` is -1"]);
         refused(call(usize::MAX, 2, 1.0), &["narrow"]);
         assert_eq!(traces(), 1);
     }
@@ -90,7 +90,7 @@ fn an_update_is_ordered_against_reads_and_checks_its_position() {
         assert_eq!(append(0).unwrap(), [[0.0, 1.0], [10.0, 20.0]]);
         assert_eq!(append(2).unwrap(), [[16.0, 28.0], [22.0, 43.0]]);
         refused(append(3), &["narrow", "3"]);
-        refused(append(-5), &["narrow"]);
+        refused(append(-5), &["`at` is -5"]);
         assert_eq!((read(Ok(history.rows.remove(0))), traces()), (vec![10.0, 20.0, 2.0, 3.0, 10.0, 20.0], 1));
     }
 }

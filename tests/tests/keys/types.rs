@@ -90,7 +90,8 @@ fn the_derive_handles_structs_enums_generics_skip_and_with() {
     }
     type Small = Tree<'static, u8, 1>;
     let fork = |left, right| Small::Fork { left: Box::new(left), right: Box::new(right) };
-    let partly = |item, millis| Partly::<std::ops::Range<u8>, _> { item, _skipped: NoKey, time: Duration::from_millis(millis) };
+    let partly =
+        |item, millis| Partly::<std::ops::Range<u8>, _> { item, _skipped: NoKey, time: Duration::from_millis(millis) };
     classes! {
         [Meters(1), Meters(1)] [Meters(2)] [Feet(1)] [1u32]
         [Small::Empty] [Small::Bare] [Tree::<u8, 2>::Empty] [Tree::<i8, 1>::Empty] [Small::Leaf(&1)] [Small::Leaf(&2)]

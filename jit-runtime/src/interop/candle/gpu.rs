@@ -18,7 +18,10 @@ pub(super) fn extent<T: Shared>(storage: &CudaStorage) -> Result<(Extent, Option
 
 /// # Safety
 /// The loan is dropped before the storage is used or dropped.
-pub(super) unsafe fn storage<T: Shared>(desc: &TensorDesc, origins: &[Box<dyn Any>]) -> Result<(Storage, TensorRef<'static>)> {
+pub(super) unsafe fn storage<T: Shared>(
+    desc: &TensorDesc,
+    origins: &[Box<dyn Any>],
+) -> Result<(Storage, TensorRef<'static>)> {
     let Some(Device::Cuda(device)) = origins.iter().find_map(|origin| origin.downcast_ref()) else {
         return Err(err!(Argument, "no argument is a candle tensor on the GPU, whose device it needs"));
     };
