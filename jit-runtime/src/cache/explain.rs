@@ -61,6 +61,9 @@ pub(super) fn report(miss: &Miss) {
 
 pub(super) fn warn_of_rebuilds(miss: &Miss) {
     let advice = match miss.changes().first() {
+        Some(Change { path, .. }) if miss.description.is_dynamic(path) => {
+            format!("give `{path}` one type and one order of strides, and free each axis that changes")
+        }
         Some(Change { path, what, .. }) if what.contains("of axis") => {
             format!("add `dynamic` to the attribute, or pass `{path}` as a `Dyn`")
         }

@@ -31,6 +31,11 @@ impl Description {
         })
     }
 
+    /// Whether the tensor at `path` has an axis whose size is left open.
+    pub fn is_dynamic(&self, path: &str) -> bool {
+        self.facts().any(|((own, _), value)| own == path && value == "any")
+    }
+
     /// The first difference in each argument. Later ones follow from it, as strides follow from sizes.
     pub fn changes<'d>(&'d self, since: &'d Self) -> Vec<Change<'d>> {
         let before: FxHashMap<_, _> = since.facts().collect();

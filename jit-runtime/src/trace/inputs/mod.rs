@@ -34,7 +34,7 @@ impl Graph {
     /// views of the value, as in `g.input(w).t()`.
     #[track_caller]
     pub fn input<Via>(&self, tensor: impl Input<Via>) -> Value {
-        match tensor.seen().and_then(|seen| self.input_like(&seen, false)) {
+        match self.input_like(tensor.seen(), false) {
             Ok(value) => value,
             Err(error) => self.fail(error),
         }
@@ -70,10 +70,9 @@ impl Graph {
 
     #[track_caller]
     fn captured(&self, tensor: &Tensor) -> Result<Value> {
-        let seen = tensor.seen()?;
-        let identity = Identity::tensor(seen.address, &seen.layout);
+        let identity = Identity::tensor(tensor.address(), tensor.layout());
         if Scope::with(|scope| scope.run && scope.listed.contains_key(&identity)) {
-            return self.input_like(&seen, true);
+            return self.input_like(tensor.seen(), true);
         }
         watch::read_data(tensor.storage().id)?;
         let tensor = tensor.to_device(self.device())?;
@@ -82,7 +81,8 @@ impl Graph {
     }
 
     #[track_caller]
-    fn input_like(&self, seen: &Seen<'_>, steady: bool) -> Result<Value> {
+    fn input_like(&self, seen: Result<Seen<'_>>, steady: bool) -> Result<Value> {
+        let seen = seen?;
         let (layout, identity) = (&*seen.layout, Identity::tensor(seen.address, &seen.layout));
         let (run, dynamic, same) =
             Scope::with(|scope| (scope.run, scope.dynamic, scope.listed.get(&identity).cloned().unwrap_or_default()));
