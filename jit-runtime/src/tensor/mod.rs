@@ -11,10 +11,10 @@ pub(crate) mod watch;
 use std::fmt;
 use std::sync::Arc;
 
-pub use borrowed::{IntoTensorRef, TensorRef};
 pub(crate) use borrowed::lock_all;
 #[cfg(feature = "candle")]
 pub(crate) use borrowed::{Held, Lock};
+pub use borrowed::{IntoTensorRef, TensorRef};
 #[cfg(any(feature = "candle", feature = "ndarray"))]
 pub(crate) use copy::filled;
 pub use desc::TensorDesc;

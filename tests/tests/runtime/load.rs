@@ -33,19 +33,21 @@ fn stays_flat(test: &str, shapes: usize) {
     }
     let held_after = |sizes: std::ops::Range<usize>| {
         for size in sizes {
-            assert_eq!(read(&double(&floats(&vec![1.5; size], [size], &cpu())).unwrap()), vec![3.0; size]);
+            // The C compiler would take most of the time, so it builds one plan in twenty.
+            let device = if size % 20 == 0 { cpu() } else { Device::interpreter() };
+            assert_eq!(read(&double(&floats(&vec![1.5; size], [size], &device)).unwrap()), vec![3.0; size]);
         }
         let maps = fs::read_to_string("/proc/self/maps").unwrap().lines().count();
         (maps, fs::read_dir("/proc/self/fd").unwrap().count(), HEAP.get().1)
     };
-    let (before, after) = (held_after(100..120), held_after(120..100 + shapes));
+    let (before, after) = (held_after(100..140), held_after(140..100 + shapes));
     assert!(after.0 <= before.0 + 16 && after.1 == before.1 && after.2 < before.2 + 50_000, "{before:?} {after:?}");
 }
 
 #[test]
 #[cfg(target_os = "linux")]
-fn sixty_shapes_through_a_small_cache_leak_nothing() {
-    stays_flat("load::sixty_shapes_through_a_small_cache_leak_nothing", 60);
+fn four_hundred_shapes_through_a_small_cache_leak_nothing() {
+    stays_flat("load::four_hundred_shapes_through_a_small_cache_leak_nothing", 400);
 }
 
 #[test]

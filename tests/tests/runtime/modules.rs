@@ -1,10 +1,11 @@
 //! Exporting, opening, loading and calling modules.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use gpu_jit::prelude::*;
-use gpu_jit::{Argument, Module, Runtime, Timing};
+use gpu_jit::{Argument, CustomKernel, Module, Runtime, Timing};
 use gpu_jit_tests::{cpu, cuda, devices, private_cache};
 
 use crate::{child, floats, graph, read, refused};
@@ -142,4 +143,44 @@ fn one_function_is_listed_called_and_profiled_with_its_arguments_checked() {
         assert_eq!(read(&y), [1.0, 4.0, 9.0]);
         assert_eq!(function.profile([Argument::from(&x), (&mut y).into()], Timing::default()).unwrap().len(), 10);
     }
+}
+
+#[test]
+fn a_closure_is_never_stored_so_a_cached_module_runs_the_live_one() {
+    let plan = |gain: f32| {
+        let kernel = CustomKernel::new("scale", "").output(DType::F32, [1]).launch([1], [1]).host(move |call| {
+            call.output::<f32>(0)?[0] = call.input::<f32>(0)?[0] * gain;
+            Ok(())
+        });
+        let g = graph(&cpu());
+        let x = g.tensor("x", [1], [1]);
+        // SAFETY: the CPU runs only the closure.
+        let [y] = unsafe { g.custom(kernel, &[x]) };
+        g.build([x, y + 1.0], &Options::new()).unwrap().0
+    };
+    let (plans, x) = ([2.0, 3.0].map(plan), floats(&[5.0], [1], &cpu()));
+    assert_eq!(plans.each_ref().map(|plan| read(&plan.launch([&x]).unwrap()[0])[0]), [11.0, 16.0]);
+    let entry = plans[0].module().path().unwrap();
+    assert_eq!(plans[1].module().path(), Some(entry));
+    refused(load(entry, &cpu()), &["`scale`", "closure"]);
+    refused(plans[0].export(tempfile::tempdir().unwrap().path(), &cpu().target()), &["`scale`", "closure"]);
+}
+
+/// The folder was exported by version 0.1.0, and must never be written again. With the captured
+/// `w = [[1, 2], [3, 4]]`, it computes `h = (x w) * gain`, adds the sum of `h`'s rows to `total`, and
+/// gives `cumsum(relu(h) w, 1)`. Each kind of CPU engine runs one of its steps.
+#[test]
+fn a_module_of_format_1_still_opens_and_runs() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/module-format-1");
+    let module = Module::open(&path).unwrap();
+    let engines: BTreeSet<_> = module.steps().iter().map(|step| step.chosen().engine()).collect();
+    assert_eq!(engines, ["builtin", "generated", "interpreter", "matrixmultiply"].into());
+    let parameters = [module.inputs(), module.scalars(), module.outputs()].concat();
+    assert_eq!(parameters.iter().map(|each| each.name()).collect::<Vec<_>>(), ["x", "total", "gain", "y"]);
+    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+        return gpu_jit_tests::skip("running a module for Linux on x86-64");
+    }
+    let (x, mut total) = (floats(&[1.0, 0.0, 0.0, 1.0, -1.0, 0.0], [3, 2], &cpu()), floats(&[10.0; 2], [2], &cpu()));
+    let y = load(&path, &cpu()).unwrap().launch([Argument::from(&x), (&mut total).into(), 2.0.into()]).unwrap();
+    assert_eq!((read(&y[0]), read(&total)), (vec![14.0, 34.0, 30.0, 74.0, 0.0, 0.0], vec![16.0, 18.0]));
 }
