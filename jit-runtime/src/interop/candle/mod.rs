@@ -95,8 +95,9 @@ impl Lock for Found<'_> {
 
     fn take(&self) -> Result<Box<dyn Held + '_>> {
         let guard = self.tensor.storage_and_layout().0;
+        let storage: *const Storage = &*guard;
         // SAFETY: the storage lies in the tensor's allocation, and the borrow is dropped before the guard.
-        let (extent, order) = (self.look)(unsafe { &*std::ptr::from_ref::<Storage>(&guard) })?;
+        let (extent, order) = (self.look)(unsafe { &*storage })?;
         if extent != self.extent {
             return Err(err!(Argument, "a candle tensor's memory was replaced after it was bound: bind it again"));
         }
