@@ -3,8 +3,7 @@
 use std::alloc::{Layout, alloc, dealloc};
 use std::sync::{Mutex, PoisonError};
 
-use memmap2::MmapMut;
-
+use super::pages::Pages;
 use crate::backend::Memory;
 use crate::error::{Result, err};
 
@@ -13,13 +12,13 @@ const LARGE: usize = 128 << 10;
 const POOL_BYTES: usize = 512 << 20;
 const POOL_BLOCKS: usize = 32;
 
-/// Freed mappings, oldest first.
-static POOL: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+/// Freed blocks, oldest first.
+static POOL: Mutex<Vec<Pages>> = Mutex::new(Vec::new());
 
 pub(super) enum Block {
     Small(usize, Layout),
-    /// The mapping is taken only on drop.
-    Large(usize, Option<MmapMut>),
+    /// The pages are taken only on drop.
+    Large(usize, Option<Pages>),
 }
 
 impl Block {
@@ -39,26 +38,20 @@ impl Block {
 
     fn large(bytes: usize) -> Option<Self> {
         let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut map = match pool.iter().rposition(|map| map.len() >= bytes && map.len() - bytes <= bytes / 4) {
+        let pages = match pool.iter().rposition(|pages| pages.len >= bytes && pages.len - bytes <= bytes / 2) {
             Some(place) => pool.remove(place),
-            None => {
-                let again = |_| {
-                    pool.clear();
-                    MmapMut::map_anon(bytes)
-                };
-                let map = MmapMut::map_anon(bytes).or_else(again).ok()?;
-                #[cfg(target_os = "linux")]
-                let _ = map.advise(memmap2::Advice::HugePage); // Only a hint.
-                map
-            }
+            None => Pages::new(bytes).or_else(|| {
+                pool.clear();
+                Pages::new(bytes)
+            })?,
         };
-        Some(Self::Large(map.as_mut_ptr() as usize, Some(map)))
+        Some(Self::Large(pages.address(), Some(pages)))
     }
 
     pub fn len(&self) -> usize {
         match self {
             Self::Small(_, layout) => layout.size(),
-            Self::Large(_, map) => map.as_ref().map_or(0, |map| map.len()),
+            Self::Large(_, pages) => pages.as_ref().map_or(0, |pages| pages.len),
         }
     }
 }
@@ -75,10 +68,10 @@ impl Drop for Block {
         match self {
             // SAFETY: `small` allocated this address with this layout.
             Self::Small(address, layout) => unsafe { dealloc(*address as *mut u8, *layout) },
-            Self::Large(_, map) => {
+            Self::Large(_, pages) => {
                 let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-                pool.extend(map.take().filter(|map| map.len() <= POOL_BYTES));
-                while pool.len() > POOL_BLOCKS || pool.iter().map(|map| map.len()).sum::<usize>() > POOL_BYTES {
+                pool.extend(pages.take().filter(|pages| pages.len <= POOL_BYTES));
+                while pool.len() > POOL_BLOCKS || pool.iter().map(|pages| pages.len).sum::<usize>() > POOL_BYTES {
                     pool.remove(0);
                 }
             }

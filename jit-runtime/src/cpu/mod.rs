@@ -5,6 +5,7 @@ mod emit;
 mod engines;
 mod memory;
 mod native;
+mod pages;
 mod pool;
 mod routine;
 mod target;

@@ -110,6 +110,7 @@ impl Builder {
                 (_, _, Some(x), Some(y)) => op.apply(x, y, self.kernel.instr(a).dtype),
                 (Binary::And, DType::Bool, Some(known), None) => return Some(if known.as_i64() == 0 { a } else { b }),
                 (Binary::And, DType::Bool, None, Some(known)) => return Some(if known.as_i64() == 0 { b } else { a }),
+                (Binary::And, DType::U8, None, Some(mask)) if mask.as_i64() == self.byte_mask(a) => return Some(a),
                 _ => return None,
             },
             Code::Select(_, a, b) if a == b => return Some(a),
@@ -121,6 +122,12 @@ impl Builder {
             _ => return None,
         };
         Some(self.constant(value, dtype))
+    }
+
+    /// The bits of a u8 that may be set.
+    fn byte_mask(&self, val: Val) -> i64 {
+        let Code::Binary(Binary::Shr, _, count) = self.kernel.instr(val).code else { return 255 };
+        self.as_const(count).map_or(255, |count| 255 >> count.as_i64().clamp(0, 8))
     }
 
     pub fn store(&mut self, to: Access, value: Val) {

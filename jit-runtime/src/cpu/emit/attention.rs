@@ -1,6 +1,7 @@
 //! Attention that never stores more than a block of scores. This file declares the names that the two C bodies use.
 
 use super::function::Function;
+use super::tile::SLACK;
 use crate::compile::{Attention, Strided};
 use crate::cpu::target::Target;
 use crate::dtype::DType;
@@ -17,7 +18,7 @@ pub(super) fn suits_rows(work: &Attention) -> bool {
 pub(super) fn write(work: &Attention, target: Target, by_rows: bool) -> Function {
     let Attention { q, k, v, mask, out, options } = work;
     let (depth, width, mut c) = (&q.shape[3], &v.shape[3], Function::default());
-    let (rows, vectors) = if target.registers == 32 && target.lanes < 16 { (6, 4) } else { (6, 2) };
+    let vectors = if target.registers == 32 && target.lanes < 16 { 4 } else { 2 };
     let band = if by_rows { 1 } else { vectors * target.lanes };
 
     let mut declare = |names: &[&str], values: &[&Expr]| {
@@ -33,7 +34,7 @@ pub(super) fn write(work: &Attention, target: Target, by_rows: bool) -> Function
     declare(&["mask_m", "mask_n"], &[&masked.strides[2], &masked.strides[3]]);
     let flags = [q.dtype == DType::F32, mask.is_some()].map(u8::from);
     c.line(format_args!(
-        "enum {{ R = {rows}, V = {vectors}, BAND = {band}, BLOCK = {BLOCK}, Q_IS_F32 = {}, HAS_MASK = {} }};",
+        "enum {{ V = {vectors}, BAND = {band}, BLOCK = {BLOCK}, Q_IS_F32 = {}, HAS_MASK = {} }};",
         flags[0], flags[1]
     ));
     c.line(format_args!(
@@ -44,8 +45,10 @@ pub(super) fn write(work: &Attention, target: Target, by_rows: bool) -> Function
     let lanes = target.lanes;
     let floats = |count: Expr| (count + lanes) * 4;
     c.scratch("query", "f32", &floats(depth * band));
-    c.scratch("scores", "vf32", &floats(((BLOCK + rows) * band).into()));
-    c.scratch("sums", "vf32", &floats((width + rows) * band));
+    c.scratch("scores", "vf32", &floats(((BLOCK + SLACK) * band).into()));
+    c.scratch("sums", "vf32", &floats((width + SLACK) * band));
+    c.scratch("key_rows", "i64", &Expr::int(BLOCK * 8));
+    c.scratch("value_rows", "i64", &(width * 8));
     c.scratch("result", "f32", &floats((width + lanes) * band));
     c.scratch("widened", "f32", &floats((depth + width) * if q.dtype == DType::F32 { 0 } else { BLOCK }));
 
@@ -55,6 +58,7 @@ pub(super) fn write(work: &Attention, target: Target, by_rows: bool) -> Function
         "((score) + CONVERT(mask, vf32))"
     };
     let macros = [
+        format!("TILES tiles_{vectors}"),
         format!("get_T get_{}", q.dtype),
         format!("ld_T ld_{}", q.dtype),
         format!("st_O st_{}", out.dtype),

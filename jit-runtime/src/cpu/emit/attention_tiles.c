@@ -4,7 +4,11 @@ const i64 top = band * BAND, height = imin(BAND, queries - top);
 const i64 seen = imin(keys, top + height + causal);
 if (Q_IS_F32 && q_d == 1) transpose(query, BAND, q + top * q_m, q_m, depth, BAND, height);
 else for (i64 d = 0; d < depth; d++) for (i64 i = 0; i < BAND; i++) query[d * BAND + i] = i < height ? get_T(q + (top + i) * q_m + d * q_d)[0] : 0;
-for (i64 i = 0; i < (width + R - 1) / R * R * V; i++) sums[i] = F(0);
+for (i64 i = 0; i < (width + TILE_SLACK) * V; i++) sums[i] = F(0);
+const i64 key_n = Q_IS_F32 ? k_n : depth, key_d = Q_IS_F32 ? k_d : 1;
+const i64 value_n = Q_IS_F32 ? v_n : width, value_e = Q_IS_F32 ? v_e : 1;
+for (i64 j = 0; j < BLOCK; j++) key_rows[j] = j * key_n;
+for (i64 e = 0; e < width; e++) value_rows[e] = e * value_e;
 vf32 peak[V], total[V];
 EACH_TILE(1, V) peak[v] = F(-INF), total[v] = F(0);
 
@@ -18,15 +22,8 @@ for (i64 first = 0; first < seen; first += BLOCK) {
     }
     key = widened, value = widened + BLOCK * depth;
   }
-  const i64 key_n = Q_IS_F32 ? k_n : depth, key_d = Q_IS_F32 ? k_d : 1;
-  const i64 value_n = Q_IS_F32 ? v_n : width, value_e = Q_IS_F32 ? v_e : 1;
 
-  for (i64 j = 0; j < count; j += R) {
-    vf32 acc[R][V]; const f32 *a[R];
-    EACH_TILE(R, V) acc[r][v] = F(0), a[r] = key + imin(j + r, count - 1) * key_n;
-    _Pragma("GCC unroll 2") for (i64 d = 0; d < depth; d++) TILE_STEP(acc, R, V, a[r][d * key_d], query + d * BAND);
-    EACH_TILE(R, V) scores[(j + r) * V + v] = acc[r][v];
-  }
+  TILES(&(Product){(f32 *)scores, BAND, 0, key, key_rows, count, query, depth, key_d, 1});
 
   vf32 highest[V], kept[V], base[V], added[V];
   EACH_TILE(1, V) highest[v] = peak[v], added[v] = F(0);
@@ -48,12 +45,8 @@ for (i64 first = 0; first < seen; first += BLOCK) {
   for (i64 j = 0; j < count; j++) EACH_TILE(1, V) added[v] += scores[j * V + v] = exp2_flushed((scores[j * V + v] - base[v]) * 1.44269504f);
   EACH_TILE(1, V) total[v] = fmadd(total[v], kept[v], added[v]);
 
-  for (i64 e = 0; e < width; e += R) {
-    vf32 acc[R][V]; const f32 *a[R];
-    EACH_TILE(R, V) acc[r][v] = sums[(e + r) * V + v] * kept[v], a[r] = value + imin(e + r, width - 1) * value_e;
-    _Pragma("GCC unroll 2") for (i64 j = 0; j < count; j++) TILE_STEP(acc, R, V, a[r][j * value_n], (f32 *)(scores + j * V));
-    EACH_TILE(R, V) sums[(e + r) * V + v] = acc[r][v];
-  }
+  if (first) for (i64 e = 0; e < width; e++) EACH_TILE(1, V) sums[e * V + v] *= kept[v];
+  TILES(&(Product){(f32 *)sums, BAND, 1, value, value_rows, width, (f32 *)scores, count, value_n, 1});
 }
 
 EACH_TILE(1, V) total[v] = select_f32(total[v] == 0, F(0), 1 / total[v]);

@@ -8,9 +8,9 @@ use std::fmt;
 
 use super::Emitter;
 use super::function::Function;
+use super::tile::{self, SLACK, even_block, rounded};
 use super::writer::{Live, Writer};
 use crate::compile::Home;
-use crate::cpu::target::Target;
 use crate::dtype::DType;
 use crate::expr::{Atom, Expr};
 use crate::kernel::{Access, Builder, Code, Contraction, Kernel, Val};
@@ -62,18 +62,19 @@ fn turns(kernel: &Kernel, unpacked: &Side<'_>) -> bool {
 impl Emitter<'_> {
     /// Every way to tile the product, by estimated cycles.
     pub(super) fn tiles(&self, kernel: &Kernel, product: &Contraction) -> Vec<Tile> {
-        let Target { lanes, registers, .. } = self.target;
-        let shapes: &[_] = if registers == 32 { &[(6, 4), (8, 3), (8, 2), (8, 1)] } else { &[(6, 2), (4, 3), (8, 1)] };
+        let (lanes, shapes) = (self.target.lanes, tile::shapes(self.target));
         let tiles =
             [false, true].map(|packs_lhs| shapes.iter().map(move |&(rows, vectors)| Tile { rows, vectors, packs_lhs }));
         let cycles = |tile: &Tile| {
             let [unpacked, packed] = sides(product, tile.packs_lhs);
             let size = |side: &Side<'_>| kernel.size_of(side.axes).estimate() as f64;
             let (m, n, k) = (size(&unpacked), size(&packed), kernel.row_length().estimate() as f64);
-            let steps = (m / tile.rows as f64).ceil() * (n / (tile.vectors * lanes) as f64).ceil() * k;
-            // Two multiply-adds or two loads a cycle. A tile that takes every register spills now and then.
-            let spills = if tile.rows * tile.vectors + tile.vectors + 1 >= registers { 1.05 } else { 1.0 };
-            let step = (tile.rows * tile.vectors).max(tile.rows + tile.vectors + 2) as f64 / 2.0 * spills;
+            let unit = if tile.rows == 6 { 2.0 } else { 4.0 };
+            let down = (m.max(4.0) / unit).ceil() * unit / tile.rows as f64;
+            let steps = down * (n / (tile.vectors * lanes) as f64).ceil() * k;
+            // Two multiply-adds or two loads a cycle, and each vector of a panel may miss the first cache.
+            let step = (tile.rows * tile.vectors).max(tile.rows + tile.vectors + 2) as f64 / 2.0;
+            let step = step + 0.2 * tile.vectors as f64;
             let packing = if self.packs_once(kernel, packed.val) { 0.0 } else { 0.7 * n * k };
             let copying = if direct(kernel, unpacked.val).is_some() { 0.0 } else { 0.4 * m * k };
             steps * step + packing + copying + if turns(kernel, &unpacked) { 0.4 * m * n } else { 0.0 }
@@ -84,7 +85,7 @@ impl Emitter<'_> {
     }
 
     /// Whether the operand's panels can be kept between calls. Narrower weights are not kept as f32.
-    fn packs_once(&self, kernel: &Kernel, val: Val) -> bool {
+    pub(super) fn packs_once(&self, kernel: &Kernel, val: Val) -> bool {
         let sizes = |from: &Access| {
             let mut used =
                 (0..kernel.extents.len()).filter(|&axis| axis >= kernel.parallel || from.index.uses_axis(axis));
@@ -215,8 +216,7 @@ impl Blocks {
         };
         let [m, n] = self.sizes.each_ref().map(Expr::estimate);
         let most = (BLOCK_BYTES / 4 / self.kernel.row_length().estimate().max(1)).clamp(60, 120);
-        let rounded = |size: i64, unit: i64| (size.max(1) + unit - 1) / unit * unit;
-        let height = rounded(m / (rounded(m, most) / most) + 1, unit);
+        let height = even_block(m, most, unit);
         // Narrow enough to leave many tasks.
         let tasks_down = rounded(m, height) / height;
         [height, rounded((n.saturating_mul(tasks_down) / 24).clamp(1, 96), units[1])]
@@ -227,7 +227,7 @@ impl Blocks {
         let (line, product) = (kernel.parallel - 3, kernel.contraction()?);
         let source = direct(kernel, if self.tile.packs_lhs { product.rhs } else { product.lhs })?;
         let mut w = Writer::new(kernel, line + 2, self.lanes);
-        w.c.scratch("block", "f32", &Expr::int(height * width * 4));
+        w.c.scratch("block", "f32", &Expr::int((height + SLACK) * width * 4));
         if self.turned {
             w.c.scratch("turned", "f32", &Expr::int(height * width * 4));
         }
@@ -247,15 +247,15 @@ impl Blocks {
         Some(w.finish())
     }
 
-    /// Where each row of the block starts. A tile past the last row repeats it.
+    /// Where each row of the block starts.
     fn write_rows(&self, w: &mut Writer<'_>, source: &Access, height: i64) {
         let line = self.kernel.parallel - 3;
         let at_start =
             |atom: &Atom| matches!(*atom, Atom::Axis(axis) if axis as usize >= line + 3).then_some(Expr::ZERO);
-        let start = w.address(&Access { index: source.index.substitute(&at_start), ..*source }, false);
-        w.c.line(format_args!("const f32 *rows[{height}];"));
-        w.block(format_args!("for (i64 r = 0; r < {height}; r++)"), |w| {
-            w.c.line("const i64 row = top + imin(r, height - 1);");
+        let start = w.index(&source.index.substitute(&at_start));
+        w.c.line(format_args!("i64 rows[{height}];"));
+        w.block("for (i64 r = 0; r < height; r++)", |w| {
+            w.c.line("const i64 row = top + r;");
             w.c.line(format_args!(
                 "const i64 i{line} = row, i{} = (u64)row / W, i{} = (u64)row % W;",
                 line + 1,
@@ -266,7 +266,7 @@ impl Blocks {
     }
 
     fn write_tiles(&self, w: &mut Writer<'_>, source: &Access, panels: &Access, width: i64) {
-        let (kernel, Tile { rows, vectors, .. }) = (&self.kernel, self.tile);
+        let (kernel, vectors) = (&self.kernel, self.tile.vectors);
         let (tile_width, batch) = (vectors * self.lanes, (0..kernel.parallel - 3).collect::<Vec<_>>());
         let first = kernel.flat_index(&batch) * self.sizes[1].div_ceil(tile_width) * tile_width;
         let (packed, first, depth) =
@@ -281,40 +281,26 @@ impl Blocks {
                 _ => loops.push((extent.clone(), stride)),
             }
         }
+        loops.resize(loops.len().max(2), (Expr::ONE, Expr::ZERO));
         let loops: Vec<_> = loops.iter().map(|(extent, stride)| (w.c.size(extent), w.c.size(stride))).collect();
+        let ((length, step), (runs, run_step)) = (&loops[0], &loops[1]);
 
-        // The tiles of one panel fetch the next between them.
-        w.c.line(format_args!(
-            "const i64 fetch = imin(64, {} / ((height + {rows} - 1) / {rows}) + 1);",
-            16 * tile_width
-        ));
         w.c.open(format_args!("for (i64 x = 0; x < width; x += {tile_width})"));
-        w.c.line(format_args!("const f32 *panel = {packed} + ({first} + left + x) * {depth};"));
-        w.c.line(format_args!("const char *ahead = (const char *)(panel + {tile_width} * {depth});"));
-        w.c.open(format_args!("for (i64 y = 0; y < height; y += {rows})"));
-        w.c.line(format_args!("vf32 acc[{rows}][{vectors}]; const f32 *a[{rows}], *b = panel;"));
-        w.c.line(format_args!("EACH_TILE({rows}, {vectors}) acc[r][v] = F(0), a[r] = rows[y + r];"));
-        let mut offset = String::from("0");
-        for (level, (extent, stride)) in loops.iter().enumerate().skip(1).rev() {
-            w.c.open(format_args!("for (i64 k{level} = 0; k{level} < {extent}; k{level}++)"));
-            offset += &format!(" + k{level} * {stride}");
+        w.c.line(format_args!("Product product = {{block + x, {width}, 0, 0, rows, height, {packed} + ({first} + left + x) * {depth}, {length}, {step}, {runs}, {run_step}, 1}};"));
+        let mut base = w.c.buffer(source.buffer, DType::F32, false);
+        // The tiles walk two loops themselves, and add to the block in any others.
+        if loops.len() > 2 {
+            w.c.line("product.adds = 1;");
+            w.c.line(format_args!("for (i64 y = 0; y < height; y++) EACH_TILE(1, {vectors}) st_f32(block + y * {width} + x + v * W, F(0), W);"));
         }
-        let (extent, stride) = &loops[0];
-        let step = |ahead: i64| {
-            format!("TILE_STEP(acc, {rows}, {vectors}, a[r][at + {ahead} * {stride}], b + {});", ahead * tile_width)
-        };
-        w.c.line(format_args!("i64 at = {offset}; const f32 *stop = b + {extent} / 4 * {};", 4 * tile_width));
-        w.c.open(format_args!("for (; b != stop; b += {}, at += 4 * {stride}, ahead += fetch)", 4 * tile_width));
-        w.c.line("__builtin_prefetch(ahead, 0, 2);");
-        (0..4).for_each(|ahead| w.c.line(step(ahead)));
-        w.c.close();
-        w.c.line(format_args!("for (i64 k = 0; k < {extent} % 4; k++, b += {tile_width}, at += {stride}) {}", step(0)));
-        loops.iter().skip(1).for_each(|_| w.c.close());
+        for (level, (extent, stride)) in loops.iter().enumerate().skip(2).rev() {
+            w.c.open(format_args!("for (i64 k{level} = 0; k{level} < {extent}; k{level}++)"));
+            base += &format!(" + k{level} * {stride}");
+        }
         w.c.line(format_args!(
-            "EACH_TILE({rows}, {vectors}) st_f32(block + (y + r) * {width} + x + v * W, acc[r][v], W);"
+            "product.base = {base}, tiles_{vectors}(&product), product.panel += {length} * {runs} * {tile_width};"
         ));
-        w.c.close();
-        w.c.close();
+        loops.iter().skip(1).for_each(|_| w.c.close());
     }
 
     fn write_epilogue(&self, w: &mut Writer<'_>, dot: Val, [height, width]: [i64; 2]) {

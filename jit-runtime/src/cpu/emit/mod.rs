@@ -4,10 +4,13 @@ mod attention;
 mod columns;
 mod function;
 mod gemm;
+mod matvec;
 mod operations;
 mod pointwise;
 mod rows;
 mod schedule;
+mod tile;
+mod winograd;
 mod writer;
 
 use function::Function;
@@ -22,7 +25,11 @@ use crate::kernel::{BufferId, Code, Kernel};
 
 /// What every generated function is compiled after.
 pub(super) fn prelude(target: Target) -> String {
-    format!("#define W {}\n{}{}", target.lanes, include_str!("vectors.h"), include_str!("math.h"))
+    let headers = [include_str!("vectors.h"), include_str!("math.h"), include_str!("tiles.h")].concat();
+    let tiles = tile::shapes(target).iter().map(|(rows, vectors)| {
+        format!("APART void tiles_{vectors}(const Product *p) {{ tiles({rows}, {vectors}, p); }}\n")
+    });
+    format!("#define W {}\n#define TILE_SLACK {}\n{headers}{}", target.lanes, tile::SLACK, tiles.collect::<String>())
 }
 
 /// About how many vector instructions it takes.
@@ -58,6 +65,9 @@ impl<'a> Emitter<'a> {
                 self.push(&step.name, attention::write(work, self.target, schedule == Schedule::AttentionRows), &cost);
                 Some(())
             }
+            Work::Conv(kernel, operands) if schedule == Schedule::Winograd => {
+                self.winograd(&step.name, kernel, operands)
+            }
             work => work.kernel().and_then(|kernel| self.kernel(&step.name, &schedule::prepared(kernel), schedule)),
         };
         written.map(|()| self.recipe).ok_or_else(|| "the kernel's indices do not suit this schedule".into())
@@ -77,7 +87,7 @@ impl<'a> Emitter<'a> {
             }
             Schedule::MatrixVector => return self.matrix_vector(name, kernel),
             Schedule::Tiles(tile) => return self.gemm(name, kernel, tile),
-            Schedule::AttentionRows | Schedule::AttentionTiles => return None,
+            Schedule::Winograd | Schedule::AttentionRows | Schedule::AttentionTiles => return None,
         };
         let work: i64 = kernel.body.iter().map(|instr| cost(&instr.code)).sum();
         self.push(name, function, &(kernel.rows() * kernel.row_length() * (1 + work / 4)));
@@ -88,31 +98,6 @@ impl<'a> Emitter<'a> {
     fn best(&mut self, name: &str, kernel: &Kernel) {
         let kernel = schedule::prepared(kernel);
         self.kernel(name, &kernel, self.unsplit(&kernel)[0]);
-    }
-
-    /// A product with a few vectors, which reads the matrix once as any reduction does. The vectors are computed first.
-    fn matrix_vector(&mut self, name: &str, kernel: &Kernel) -> Option<()> {
-        let product = kernel.contraction()?;
-        let mut sides = [(product.lhs, &product.rows), (product.rhs, &product.columns)];
-        sides.sort_by_key(|(_, axes)| kernel.size_of(axes).estimate());
-        let [(vectors, few), (_, many)] = sides;
-        let mut kernel = kernel.clone();
-        if gemm::direct(&kernel, vectors).is_none() && !many.is_empty() {
-            kernel = self.with_operand_written(&kernel, vectors, &[&product.batch[..], few].concat());
-        }
-        let schedule = self.reductions(&kernel)[0];
-        if schedule == Schedule::Rows {
-            let order: Vec<_> = product
-                .batch
-                .iter()
-                .chain(many)
-                .chain(few)
-                .copied()
-                .chain(kernel.parallel..kernel.extents.len())
-                .collect();
-            kernel = kernel.permuted(&order, kernel.parallel);
-        }
-        self.kernel(name, &kernel, schedule)
     }
 
     fn local(&mut self, dtype: DType, elements: Expr, home: Home) -> BufferId {

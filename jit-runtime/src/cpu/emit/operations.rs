@@ -62,7 +62,11 @@ pub(super) fn binary(op: Binary, dtype: DType, Val(a): Val, Val(b): Val) -> Stri
         (Binary::Le, _) => infix("<="),
         _ => format!("{}_{}(v{a}, v{b})", Op::Binary(op).name(), lane_type(dtype)),
     };
-    if op.is_comparison() { format!("MASK({value})") } else { wrapped(value, dtype) }
+    match op {
+        _ if op.is_comparison() => format!("MASK({value})"),
+        Binary::Shr => value,
+        _ => wrapped(value, dtype),
+    }
 }
 
 pub(super) fn cast(from: DType, to: DType, Val(a): Val) -> String {

@@ -10,8 +10,6 @@ use crate::kernel::{Code, Kernel, Pass, Passes, Val};
 const RUN: i64 = 2048;
 /// Longer rows compute their values again in each pass.
 const MAX_KEPT_ROW: i64 = 1 << 20;
-/// How far ahead a matrix that is read once is fetched.
-const STREAM_AHEAD_BYTES: usize = 1024;
 
 pub(super) fn write(kernel: &Kernel, lanes: i64) -> Function {
     let mut w = Writer::new(kernel, kernel.extents.len() - 1, lanes);
@@ -140,27 +138,23 @@ fn write_elements(w: &mut Writer<'_>, passes: &Passes, level: usize, kept: &[(Va
     }
     pass.stores.iter().for_each(|&place| w.store(&kernel.stores[place], live));
     w.c.line("place++;");
-    prefetch(w, &passes.loops, level, copy);
+    if level == 1 {
+        prefetch(w, &passes.loops[0], copy);
+    }
 }
 
-/// Keeps memory busy. While a later pass works from the cache it fetches the next row, and a matrix
-/// that is read once is fetched ahead, across the page ends where the processor would stop.
-fn prefetch(w: &mut Writer<'_>, loops: &[Pass], level: usize, copy: i64) {
+/// Keeps memory busy: while the second pass works from the cache, it fetches the next row.
+fn prefetch(w: &mut Writer<'_>, first: &Pass, copy: i64) {
     let kernel = w.kernel;
-    let is_product = kernel.contraction().is_some();
-    if kernel.parallel == 0 || !(is_product || level == 1) || Expr::product(&kernel.extents).estimate() < 1 << 16 {
-        return;
-    }
-    for &val in &loops[0].body {
+    for &val in first.body.iter().filter(|_| Expr::product(&kernel.extents).estimate() >= 1 << 16) {
         let Code::Load(from, None) = &kernel.instr(val).code else { continue };
         let starts_a_line = copy * w.lanes * from.dtype.bytes() as i64 % 64 == 0;
         let moves = |axis| from.index.stride(axis).filter(|stride| !stride.is(0));
         let next_row = (0..kernel.parallel).rev().find_map(moves).filter(|_| moves(0).is_some());
         let gathers = from.index.any(|atom| matches!(atom, crate::expr::Atom::Val(_)));
         if let Some(next_row) = next_row.filter(|_| starts_a_line && !gathers && w.step(&from.index) == Some(1)) {
-            let ahead = if is_product { (STREAM_AHEAD_BYTES / from.dtype.bytes()).into() } else { next_row };
-            let (address, ahead) = (w.address(from, false), w.c.size(&ahead));
-            w.c.line(format_args!("__builtin_prefetch({address} + {ahead}, 0, {});", if is_product { 3 } else { 2 }));
+            let (address, ahead) = (w.address(from, false), w.c.size(&next_row));
+            w.c.line(format_args!("__builtin_prefetch({address} + {ahead}, 0, 2);"));
         }
     }
 }

@@ -23,6 +23,7 @@ pub(crate) enum Schedule {
     Split { parts: i64 },
     MatrixVector,
     Tiles(Tile),
+    Winograd,
     AttentionTiles,
     AttentionRows,
 }
@@ -37,6 +38,7 @@ impl fmt::Display for Schedule {
             Self::Split { parts } => write!(f, "split in {parts}"),
             Self::MatrixVector => f.write_str("matrix-vector"),
             Self::Tiles(tile) => tile.fmt(f),
+            Self::Winograd => f.write_str("Winograd F(2x2, 3x3)"),
             Self::AttentionTiles => f.write_str("attention in tiles"),
             Self::AttentionRows => f.write_str("attention by query"),
         }
@@ -74,6 +76,11 @@ impl Emitter<'_> {
             if is_few(&product.rows) || is_few(&product.columns) { 0 } else { schedules.len() },
             Schedule::MatrixVector,
         );
+        if let Work::Conv(kernel, operands) = work
+            && self.suits_winograd(operands)
+        {
+            schedules.insert(if self.winograd_pays(kernel, operands) { 0 } else { 1 }, Schedule::Winograd);
+        }
         schedules
     }
 

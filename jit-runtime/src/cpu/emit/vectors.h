@@ -217,13 +217,3 @@ APART void transpose(void *to, i64 to_step, const void *from, i64 from_step, i64
       UNROLLED for (int i = 0; i < W; i++) st_f32(target + i * to_step, x[i], W);
     }
 }
-
-/* One step of a register tile: R values from rows of one operand times V vectors of the other. */
-#define TILE_STEP(acc, R, V, row, panel) do { \
-  vf32 b_[V]; \
-  UNROLLED for (int v = 0; v < V; v++) b_[v] = ld_f32((panel) + v * W, W); \
-  UNROLLED for (int r = 0; r < R; r++) { \
-    vf32 a_ = F(row); \
-    UNROLLED for (int v = 0; v < V; v++) acc[r][v] = fmadd(a_, b_[v], acc[r][v]); \
-  } } while (0)
-#define EACH_TILE(R, V) UNROLLED for (int r = 0; r < R; r++) UNROLLED for (int v = 0; v < V; v++)

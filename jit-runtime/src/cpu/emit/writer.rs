@@ -7,7 +7,7 @@ use super::operations::{self, lane_type};
 use crate::dtype::DType;
 use crate::expr::{Atom, Expr};
 use crate::graph::Binary;
-use crate::kernel::{Access, Axes, Code, Kernel, Store, Val};
+use crate::kernel::{Access, Axes, Code, Instr, Kernel, Store, Val};
 
 /// A result of at least this many elements would not be found in the caches again, so it passes them by.
 const STREAMED_ELEMENTS: i64 = 4 << 20;
@@ -36,6 +36,7 @@ pub(super) struct Writer<'a> {
     declared: Vec<Option<usize>>,
     depth: usize,
     streams: bool,
+    is_product: bool,
 }
 
 impl AsMut<Function> for Writer<'_> {
@@ -47,7 +48,8 @@ impl AsMut<Function> for Writer<'_> {
 impl<'a> Writer<'a> {
     pub fn new(kernel: &'a Kernel, vector: usize, lanes: i64) -> Self {
         let (varies, declared) = (kernel.variation(), vec![None; kernel.body.len()]);
-        Self { c: Function::default(), kernel, varies, vector, lanes, declared, depth: 0, streams: false }
+        let is_product = kernel.contraction().is_some();
+        Self { c: Function::default(), kernel, varies, vector, lanes, declared, depth: 0, streams: false, is_product }
     }
 
     pub fn finish(mut self) -> Function {
@@ -192,6 +194,9 @@ impl<'a> Writer<'a> {
             },
             Code::Load(ref from, mask) => self.load(from, mask, live),
             Code::Unary(op, a) => operations::unary(op, dtype, a),
+            Code::Binary(Binary::Add, sum, term) if let Some([a, b]) = self.factors(term) => {
+                format!("fmadd(v{}, v{}, v{})", a.0, b.0, sum.0)
+            }
             Code::Binary(op, a, b) => operations::binary(op, self.kernel.instr(a).dtype, a, b),
             Code::Select(condition, a, b) if self.is_uniform(condition) => {
                 format!("{} ? v{} : v{}", self.condition(condition), a.0, b.0)
@@ -200,6 +205,15 @@ impl<'a> Writer<'a> {
             Code::Cast(to, a) => operations::cast(self.kernel.instr(a).dtype, to, a),
             Code::Reduce(..) | Code::Dot(..) => unreachable!("schedules declare reductions"),
         }
+    }
+
+    /// The factors of a term inside a `Dot`, which may be added without rounding.
+    fn factors(&self, term: Val) -> Option<[Val; 2]> {
+        let Instr { code: Code::Binary(Binary::Mul, a, b), dtype: DType::F32 } = *self.kernel.instr(term) else {
+            return None;
+        };
+        let inside = self.is_product && self.varies[term.index()] & self.kernel.reduced_axes() != 0;
+        (inside && self.is_declared(a) && self.is_declared(b)).then_some([a, b])
     }
 
     fn load(&mut self, from: &Access, mask: Option<Val>, live: Live) -> String {

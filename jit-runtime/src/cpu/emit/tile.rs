@@ -1,0 +1,22 @@
+//! The shapes of the register tiles in `tiles.h`.
+
+use crate::cpu::target::Target;
+
+/// The rows past the end of a result that a tile may write.
+pub(super) const SLACK: i64 = 3;
+
+/// The rows and the vectors of each tile, best first.
+pub(super) fn shapes(target: Target) -> &'static [(i64, i64)] {
+    if target.registers == 32 { &[(6, 4), (8, 3), (8, 2), (8, 1)] } else { &[(6, 2), (4, 3), (8, 1)] }
+}
+
+/// The least multiple of `unit` that holds `size`, and is not 0.
+pub(super) fn rounded(size: i64, unit: i64) -> i64 {
+    (size.clamp(1, i64::MAX / 2) + unit - 1) / unit * unit
+}
+
+/// The size, a multiple of `unit`, of as few even blocks of about `most` as cover `size`.
+pub(super) fn even_block(size: i64, most: i64, unit: i64) -> i64 {
+    let blocks = rounded(size, most) / most;
+    rounded(rounded(size, blocks) / blocks, unit)
+}
