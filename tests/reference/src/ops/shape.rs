@@ -159,7 +159,17 @@ fn pad(x: &Array, axis: usize, before: i64, after: i64, mode: &str, fill: Number
     let size = x.shape[axis] as i64;
     let edged = matches!(mode, "reflect" | "replicate");
     ensure(if edged { size > 0 && size + before + after > 0 } else { size + before.min(0) + after.min(0) >= 0 })?;
-    ensure(mode != "circular" || before.min(after) >= 0 && before.max(after) <= size)?;
+    if mode == "circular" && before.min(after) < 0 {
+        return pad(
+            &pad(x, axis, before.min(0), after.min(0), "", fill)?,
+            axis,
+            before.max(0),
+            after.max(0),
+            mode,
+            fill,
+        );
+    }
+    ensure(mode != "circular" || before.max(after) <= size)?;
     ensure(mode != "reflect" || before.max(after) < size)?;
     Some(x.along(axis, (size + before + after) as usize, |i, line| match (mode, i as i64 - before) {
         (_, i) if (0..size).contains(&i) => line(i as usize),
