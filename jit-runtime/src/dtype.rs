@@ -201,7 +201,7 @@ impl fmt::Display for Scalar {
 
 /// JSON has no infinities, so those and NaN are the strings `inf`, `-inf` and `NaN`.
 #[derive(Serialize, Deserialize)]
-#[serde(untagged, expecting = "a number, \"inf\", \"-inf\" or \"NaN\"")]
+#[serde(untagged, expecting = "expected a number, \"inf\", \"-inf\" or \"NaN\"")]
 enum StoredScalar {
     Int(i64),
     Float(f64),
@@ -224,7 +224,10 @@ impl<'de> Deserialize<'de> for Scalar {
         match StoredScalar::deserialize(deserializer)? {
             StoredScalar::Int(int) => Ok(Self::Int(int)),
             StoredScalar::Float(float) => Ok(Self::Float(float)),
-            StoredScalar::Text(text) => text.parse().map(Self::Float).map_err(serde::de::Error::custom),
+            StoredScalar::Text(text) => text
+                .parse()
+                .map(Self::Float)
+                .map_err(|_| serde::de::Error::custom(format_args!("{text:?} is not a number"))),
         }
     }
 }

@@ -211,8 +211,14 @@ impl Recorded for Option<Var> {
 
 impl<T: Recorded + Copy + 'static> Recorded for &[T] {
     type Replayed = Vec<T::Replayed>;
+    #[track_caller]
     fn source(&self, definition: &Definition) -> String {
-        format!("&[{}]", joined(self.iter().map(|entry| entry.source(definition))))
+        // A closure would hide the caller's line.
+        let mut entries = Vec::new();
+        for entry in *self {
+            entries.push(entry.source(definition));
+        }
+        format!("&[{}]", joined(entries))
     }
     fn keep(self) -> impl Fn(&[Value]) -> Self::Replayed + Send + Sync + 'static {
         let entries: Vec<_> = self.iter().map(|entry| entry.keep()).collect();

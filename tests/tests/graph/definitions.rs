@@ -113,5 +113,5 @@ fn mistakes_are_errors() {
 
     let mut stale = None;
     Fusion::define(|fd| stale = Some(fd.define_scalar())).unwrap();
-    assert_says(&Fusion::define(|fd| _ = fd.neg(stale.unwrap())).unwrap_err(), &[file!(), "another definition"]);
+    assert_says(&Fusion::define(|fd| _ = fd.cat(&[stale.unwrap()], 0)).unwrap_err(), &[file!(), "another definition"]);
 }

@@ -88,7 +88,8 @@ fn other_spellings_read_the_same() -> Result<()> {
 
 #[test]
 fn a_bad_file_names_the_place_and_the_cause() {
-    let edits: [(&str, &str, &[&str]); 13] = [
+    let edits: [(&str, &str, &[&str]); 14] = [
+        ("2.0", "\"two\"", &["line 14", "\"two\" is not a number"]),
         ("\"version\": 1,", "\"version\": 2, \"novel\": 0,", &["version 2", "reads version 1"]),
         ("gpu-jit-graph", "onnx", &["`format` is \"onnx\""]),
         ("\"name\": \"rows\",", "\"name\": \"rows\"", &["line 5", "expected `,`"]),
