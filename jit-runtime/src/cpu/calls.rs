@@ -57,7 +57,8 @@ pub(super) fn library_gemm(kernel: &Kernel, buffers: &[Buffer]) -> Option<Recipe
     }
     let mut recipe = Recipe::new(buffers);
     let scratch = &mut |dtype, elements| recipe.local(dtype, elements, Home::Workspace);
-    let gemm = kernel.widened().isolate_gemm(dtype, |matrix, _| matrix.dtype == dtype, scratch)?;
+    let kernel = kernel.widened();
+    let gemm = kernel.isolate_gemm(kernel.contraction()?, dtype, |matrix, _| matrix.dtype == dtype, scratch)?;
     let tensor = |matrix: &Matrix, sizes: [&Expr; 2]| Strided {
         buffer: matrix.buffer,
         dtype,

@@ -134,11 +134,12 @@ impl Kernel {
     /// contiguous, and the result row-major in the type `result`.
     pub fn isolate_gemm(
         &self,
+        contraction: Contraction,
         result: DType,
         usable: impl Fn(&Matrix, [Expr; 2]) -> bool,
         scratch: &mut impl FnMut(DType, Expr) -> BufferId,
     ) -> Option<Gemm> {
-        let Contraction { dot, lhs, rhs, dtype, batch, rows, columns } = self.contraction()?;
+        let Contraction { dot, lhs, rhs, dtype, batch, rows, columns } = contraction;
         let depth: Vec<_> = (self.parallel..self.extents.len()).collect();
         let in_place = |access: &Access, sides: [&[usize]; 2]| {
             self.matrix(access, &batch, sides).filter(|matrix| usable(matrix, sides.map(|side| self.size_of(side))))

@@ -57,6 +57,10 @@ pub(super) fn localize(call: &mut CallBuilder, work: &Attention) -> Attention {
     Attention { q, k, v, mask, out, options: Attend { causal, ..work.options.clone() } }
 }
 
+pub(super) fn has_few_queries(work: &Attention) -> bool {
+    work.q.shape[2].as_const().is_some_and(|queries| queries < 16)
+}
+
 fn suits_tensor_cores(request: Request, work: &Attention) -> bool {
     let fits = |tensor: &Strided| tensor.shape[3].as_const().is_some_and(|size| (1..=128).contains(&size));
     request.target.has_tensor_cores_for(work.q.dtype) && fits(&work.q) && fits(&work.v)
@@ -72,8 +76,8 @@ pub(super) fn add_understudy(request: Request, call: &mut CallBuilder, work: &At
 
 pub(super) fn candidates(request: Request, work: &Attention) -> Vec<Candidate> {
     let whole = Schedule::Stream { pieces: 1 };
-    // Pieces need scratch for each query, so they are only for the few queries of decoding.
-    let few = work.q.shape[2].as_const().is_some_and(|queries| queries < 16);
+    // Pieces need scratch for each query, so they are only for decoding.
+    let few = has_few_queries(work);
     let blocks = Stream::of(work).blocks.as_const().map_or(8, |blocks| blocks.max(1));
     let most = work.k.shape[2].as_const().map_or(i64::MAX, |keys| keys / MIN_PIECE);
     let pieces = if few { ceil_div(2 * request.target.multiprocessors, blocks).min(most).clamp(1, 32) } else { 1 };

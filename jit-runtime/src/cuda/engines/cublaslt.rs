@@ -20,13 +20,27 @@ pub(super) fn candidates(request: Request, kernel: &Kernel) -> Vec<Candidate> {
         Heur::B => 4,
         Heur::FALLBACK => 0,
     };
-    let offer = |rank| {
-        let mut fused = "";
-        let mut candidate = request.offer("cublaslt", "", |recipe| write(request, kernel, rank, recipe, &mut fused));
-        candidate.detail = format!("algorithm {rank}{fused}");
-        candidate
+    let Some((kernel, plain)) = oriented(kernel).filter(|_| ranks > 0) else { return Vec::new() };
+    let offer = |contraction: &Contraction, rank| {
+        let finish = finish(&kernel, contraction);
+        let adds = finish.as_ref().is_some_and(|(finish, _)| finish.addend.is_some() || finish.bias.is_some());
+        let gelu = finish.as_ref().is_some_and(|(finish, _)| finish.gelu);
+        let detail = format!("algorithm {rank}{}{}", if adds { ", add" } else { "" }, if gelu { ", gelu" } else { "" });
+        request.offer("cublaslt", detail, |recipe| write(request, &kernel, contraction, finish, rank, recipe))
     };
-    (0..ranks).map(offer).collect()
+    // Where one stride does not walk all the rows or columns, a batch in which one operand repeats may spare a copy.
+    let mut readings = vec![plain.clone()];
+    if plain.batch.is_empty() {
+        if let [first, _, ..] = plain.rows[..] {
+            readings.push(Contraction { batch: vec![first], rows: plain.rows[1..].into(), ..plain.clone() });
+        }
+        if let [first, _, ..] = plain.columns[..] {
+            readings.push(Contraction { batch: vec![first], columns: plain.columns[1..].into(), ..plain.clone() });
+        }
+    }
+    let calls = |reading: &&Contraction| offer(reading, 0).recipe.map_or(usize::MAX, |recipe| recipe.calls.len());
+    let best = if readings.len() == 1 { None } else { readings.iter().min_by_key(calls) };
+    (0..ranks).map(|rank| offer(best.unwrap_or(&plain), rank)).collect()
 }
 
 /// With its operands exchanged if the result is dense along the rows, since cuBLASLt transposes no result.
@@ -74,16 +88,22 @@ fn finish(kernel: &Kernel, contraction: &Contraction) -> Option<(Finish, Access)
     tensor(to).filter(|_| typed && finish.gelu == activation.is_some()).map(|_| (finish, to.clone()))
 }
 
-fn write(request: Request, kernel: &Kernel, rank: usize, recipe: &mut Recipe, fused: &mut &str) -> Result<(), String> {
-    let (kernel, contraction) = oriented(kernel).ok_or("it is no matmul")?;
-    let Contraction { dot, dtype, ref batch, .. } = contraction;
+fn write(
+    request: Request,
+    kernel: &Kernel,
+    contraction: &Contraction,
+    finish: Option<(Finish, Access)>,
+    rank: usize,
+    recipe: &mut Recipe,
+) -> Result<(), String> {
+    let &Contraction { dot, dtype, ref batch, .. } = contraction;
     if !dtype.is_float() || (dtype == DType::BF16 && request.target.arch < 80) {
         return Err(format!("it has no {dtype} matmul for sm_{}", request.target.arch));
     }
     if request.target.context.is_some() {
         CublasLt::get().map_err(|error| error.to_string())?;
     }
-    let (finish, to) = finish(&kernel, &contraction).unzip();
+    let (finish, to) = finish.unzip();
     let batch: Vec<_> = batch.iter().map(|&axis| kernel.extents[axis].clone()).collect();
     // One stride must walk the whole batch.
     let batch_stride = |matrix: &Matrix| {
@@ -106,17 +126,12 @@ fn write(request: Request, kernel: &Kernel, rank: usize, recipe: &mut Recipe, fu
         layout && batch_stride(matrix).is_some()
     };
     let scratch = &mut |dtype, elements| recipe.local(dtype, elements, Home::Workspace);
-    let gemm = product.isolate_gemm(dtype.compute(), usable, scratch).ok_or("its operands are no matrices")?;
+    let gemm = product.isolate_gemm(contraction.clone(), dtype.compute(), usable, scratch);
+    let gemm = gemm.ok_or("its operands are no matrices")?;
     let Finish { addend, bias, gelu } = finish.unwrap_or_default();
     if direct.is_some() && gemm.after.is_some() {
         return Err("its result is no matrix".into());
     }
-    *fused = match (addend.is_some() || bias.is_some(), gelu) {
-        (false, false) => "",
-        (true, false) => ", with add",
-        (false, true) => ", with gelu",
-        (true, true) => ", with add and gelu",
-    };
 
     gemm.before.iter().try_for_each(|kernel| generate(request, kernel, recipe))?;
     let mut call = request.call();
@@ -129,8 +144,10 @@ fn write(request: Request, kernel: &Kernel, rank: usize, recipe: &mut Recipe, fu
     let (m, n, k) = (&gemm.m, &gemm.n, &gemm.k);
     let (a, b, out) = (tensor(&gemm.a, [m, k], false), tensor(&gemm.b, [k, n], false), tensor(&gemm.c, [m, n], true));
     let [addend, bias] = [addend, bias].map(|tensor| tensor.map(|tensor| call.tensor(&tensor, false)));
-    // NVIDIA's advice for each generation.
-    let workspace = call.workspace(recipe, if request.target.arch >= 90 { 32 << 20 } else { 4 << 20 });
+    // Room for sixteen partial results, up to what NVIDIA advises for each generation.
+    let most = if request.target.arch >= 90 { 32 << 20 } else { 4 << 20 };
+    let partial = (Expr::product(&out.shape) * 64).as_const().unwrap_or(most);
+    let workspace = call.workspace(recipe, partial.clamp(1 << 20, most) as usize);
     let matmul = Matmul { a, b, out, addend, bias, gelu, tf32: request.options.tf32, rank, workspace };
     let understudy = kernel_of(&matmul);
     call.library(Action::Cublaslt(Box::new(matmul)));

@@ -8,10 +8,10 @@ use crate::compile::{Attention, Convolution, Home, Strided};
 use crate::cuda::api::cudnn::Cudnn;
 use crate::cuda::emit::CallBuilder;
 use crate::cuda::spec::{Action, Conv, CudnnCall, Problem};
-use crate::dtype::DType;
+use crate::dtype::{DType, Scalar};
 use crate::expr::Expr;
 use crate::graph::Unary;
-use crate::kernel::{Access, Kernel, Store};
+use crate::kernel::{Access, Builder, Kernel, Store};
 use crate::options::Heur;
 
 /// The workspace of a plan that is made only when it is loaded or launched. A plan that needs more is passed over.
@@ -38,25 +38,23 @@ fn offers(request: Request, what: &str, write: impl Fn(usize, &mut Recipe) -> Re
     offers
 }
 
+/// Which of the mode's plans a candidate is, and whether it comes before all other candidates.
+#[derive(Clone, Copy)]
+struct Place {
+    rank: usize,
+    leads: bool,
+}
+
 /// Starts the call with cuDNN. Making a plan can take a second, so it is made now only if it is
 /// about to be used: to be timed, or as the first that any mode offers.
-fn add(
-    request: Request,
-    call: &mut CallBuilder,
-    problem: Problem,
-    rank: usize,
-    recipe: &mut Recipe,
-) -> Result<(), String> {
-    let Request { mode, options, target, .. } = request;
+fn add(request: Request, call: &mut CallBuilder, problem: Problem, place: Place, recipe: &mut Recipe) -> Result<(), String> {
+    let (Request { mode, options, target, .. }, Place { rank, leads }) = (request, place);
     let mut bytes = BLIND_WORKSPACE_BYTES;
     if let Some(context) = target.context.filter(|_| problem.is_static()) {
         let plan = |mode, rank| context.cudnn_plan(&problem, &[], mode, rank);
         let mut earlier = options.heur.iter().take_while(|&&earlier| earlier != mode);
-        if options.autotune || !earlier.any(|&earlier| plan(earlier, 0).is_ok()) {
-            let plan = plan(mode, if options.autotune { rank } else { 0 }).map_err(|error| error.to_string())?;
-            if options.autotune || rank == 0 {
-                bytes = plan.workspace_bytes;
-            }
+        if options.autotune || (leads && rank == 0 && !earlier.any(|&earlier| plan(earlier, 0).is_ok())) {
+            bytes = plan(mode, rank).map_err(|error| error.to_string())?.workspace_bytes;
         }
     }
     let workspace = call.workspace(recipe, bytes);
@@ -80,7 +78,7 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
         let (strides, offset) = walk(kernel, &access.index, &NCHW)?;
         Some(Strided { buffer: access.buffer, dtype: access.dtype, offset, shape: shape.to_vec(), strides })
     };
-    let write = |kernel: &Kernel, out: &Strided, addends: &[Strided], relu, rank, recipe: &mut Recipe| {
+    let write = |kernel: &Kernel, out: &Strided, addends: &[Strided], relu, place, recipe: &mut Recipe| {
         if dtype == DType::F64 {
             return Err("it is not given f64".into());
         }
@@ -88,7 +86,7 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
         let (x, w, out) = (call.tensor(&conv.x, false), call.tensor(&conv.w, false), call.tensor(out, true));
         let addends = addends.iter().map(|addend| call.tensor(addend, false)).collect();
         let conv = Conv { x, w, out, window: conv.window.clone(), addends, relu, tf32: request.options.tf32 };
-        add(request, &mut call, Problem::Conv(Box::new(conv)), rank, recipe)?;
+        add(request, &mut call, Problem::Conv(Box::new(conv)), place, recipe)?;
         Schedule::single(request.target, &understudy).add_to(&mut call, &understudy);
         call.finish(recipe)
     };
@@ -103,18 +101,19 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
     if let Some((out, addends, relu)) = &whole {
         let bare = addends.is_empty() && !relu;
         let what = if bare { "convolution" } else { "fused convolution" };
-        candidates = offers(request, what, |rank, recipe| write(kernel, out, addends, *relu, rank, recipe));
+        candidates = offers(request, what, |rank, recipe| write(kernel, out, addends, *relu, Place { rank, leads: true }, recipe));
         if bare || (candidates[0].recipe.is_ok() && request.mode == Heur::A) {
             return candidates;
         }
     }
+    let leads = candidates.iter().all(|candidate| candidate.recipe.is_err());
     candidates.extend(offers(request, "convolution, then a kernel", |rank, recipe| {
         let channels_last = conv.x.strides[1].is(1) && !conv.x.shape[1].is(1);
         let index = kernel.flat_index(if channels_last { &[0, 3, 4, 1, 2] } else { &[0, 1, 2, 3, 4] });
         let to = Access { buffer: recipe.local(DType::F32, kernel.rows(), Home::Workspace), dtype: DType::F32, index };
         let out = tensor(&to).ok_or("its result has no strides")?;
         let alone = Kernel { stores: vec![Store { to: to.clone(), value: dot }], ..kernel.clone() }.pruned();
-        write(&alone, &out, &[], false, rank, recipe)?;
+        write(&alone, &out, &[], false, Place { rank, leads }, recipe)?;
         generate(request, &kernel.reading(dot, &to), recipe)
     }));
     candidates
@@ -126,16 +125,38 @@ fn objection(request: Request, work: &Attention) -> Option<&'static str> {
     let head = |tensor: &Strided| {
         tensor.strides[3].is(1) && tensor.shape[3].as_const().is_some_and(|size| size % 8 == 0 && size <= 256)
     };
+    let whole = |mask: &Strided| (2..4).all(|axis| mask.shape[axis].is(1) || !mask.strides[axis].is(0));
+    let offset = options.causal.as_ref().and_then(Expr::as_const);
     let objections = [
         (request.target.arch < 80, "its attention needs sm_80"),
         (!q.dtype.is_half() || out.dtype != q.dtype, "its attention takes and gives f16 or bf16"),
         (![q, k, v].into_iter().all(head), "its heads are dense, of a fixed size up to 256 that 8 divides"),
-        (q.shape[2].is(1), "one query is quicker with its keys split among blocks"),
-        (k.shape[2].as_const().is_none(), "it would build a plan for each length, which takes about a second"),
-        (options.causal.as_ref().is_some_and(|offset| !offset.is(0)), "its causal mask starts at the first key"),
-        (mask.as_ref().is_some_and(|mask| mask.dtype != q.dtype), "its mask is one to add, of the queries' type"),
+        (offset.is_some_and(|offset| offset != 0), "its causal mask starts at the first key"),
+        (!mask.iter().all(whole), "its mask has an element for each query and key"),
+        (mask.iter().any(|mask| ![q.dtype, DType::Bool].contains(&mask.dtype)), "its mask has the queries' type"),
     ];
     objections.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+}
+
+/// Whether cuDNN comes before the generated kernels. It takes about a second to plan each new length, and
+/// does not share the keys of a few queries among blocks.
+pub(super) fn leads_attention(work: &Attention) -> bool {
+    Problem::Attention(Box::new(work.clone())).is_static() && !super::attention::has_few_queries(work)
+}
+
+/// A mask of bools as one to add, written by a kernel. Along the batch and the heads it repeats as it did.
+fn additive(request: Request, mask: &Strided, dtype: DType, recipe: &mut Recipe) -> Result<Strided, String> {
+    let shape = squeezed(mask.clone(), 2).shape;
+    let (buffer, mut strides) = (recipe.local(dtype, Expr::product(&shape), Home::Workspace), Expr::contiguous(&shape));
+    let mut builder = Builder::new(shape, 4);
+    let index = Expr::dot(&builder.axes(), &mask.strides) + &mask.offset;
+    let seen = builder.load(Access { buffer: mask.buffer, dtype: mask.dtype, index }, None);
+    let [nothing, hidden] = [0.0, f64::NEG_INFINITY].map(|bias| builder.constant(Scalar::Float(bias), dtype));
+    let (bias, index) = (builder.select(seen, nothing, hidden), Expr::dot(&builder.axes(), &strides));
+    builder.store(Access { buffer, dtype, index }, bias);
+    generate(request, &builder.finish().tidied(), recipe)?;
+    (0..2).filter(|&axis| mask.strides[axis].is(0)).for_each(|axis| strides[axis] = Expr::ZERO);
+    Ok(Strided { buffer, dtype, offset: Expr::ZERO, shape: mask.shape.clone(), strides })
 }
 
 pub(super) fn attention(request: Request, work: &Attention) -> Vec<Candidate> {
@@ -143,10 +164,13 @@ pub(super) fn attention(request: Request, work: &Attention) -> Vec<Candidate> {
         if let Some(reason) = objection(request, work) {
             return Err(reason.into());
         }
-        let mut call = request.call();
-        let work = super::attention::localize(&mut call, work);
+        let (place, mut work, mut call) = (Place { rank, leads: leads_attention(work) }, work.clone(), request.call());
+        if let Some(mask) = work.mask.as_mut().filter(|mask| mask.dtype == DType::Bool) {
+            *mask = additive(request, mask, work.q.dtype, recipe)?;
+        }
+        let work = super::attention::localize(&mut call, &work);
         let problem = Attention { mask: work.mask.clone().map(|mask| squeezed(mask, 2)), ..work.clone() };
-        add(request, &mut call, Problem::Attention(Box::new(problem)), rank, recipe)?;
+        add(request, &mut call, Problem::Attention(Box::new(problem)), place, recipe)?;
         super::attention::add_understudy(request, &mut call, &work);
         call.finish(recipe)
     })

@@ -56,7 +56,10 @@ pub(super) fn candidates(request: Request, work: &Work) -> Vec<Candidate> {
         Work::Conv(kernel, conv) => {
             [cudnn::convolution(request, kernel, conv), schedule::candidates(request, &kernel.tidied())].concat()
         }
-        Work::Attention(work) => [cudnn::attention(request, work), attention::candidates(request, work)].concat(),
+        Work::Attention(work) => {
+            let (library, generated) = (cudnn::attention(request, work), attention::candidates(request, work));
+            if cudnn::leads_attention(work) { [library, generated] } else { [generated, library] }.concat()
+        }
         Work::Lines(work) => lines::candidates(request, work),
         Work::Custom { custom, operands, results } => vec![custom::candidate(request, custom, operands, results)],
     }

@@ -1,6 +1,6 @@
 //! Kernels with no reduction: a flat sweep, or tiles through shared memory where an operand is transposed.
 
-use super::shape::{guard, lanes_along, reads, unroll_limit};
+use super::shape::{MAX_SHARED_BYTES, guard, lanes_along, reads, unroll_limit};
 use super::tile::{Side, Sweep};
 use crate::cuda::emit::{Function, LANE, Laned, STEP, Scope, held, put};
 use crate::kernel::{Kernel, Val};
@@ -41,7 +41,6 @@ impl Flat {
 
 const TILE: i64 = 64;
 const THREADS: i64 = 256;
-const MAX_SHARED_BYTES: usize = 48 << 10;
 
 /// Loads that are dense along `across` are read that way, and turned in shared memory.
 #[derive(Clone)]

@@ -4,7 +4,7 @@
 //! columns are, neighbours and lanes take neighbouring rows. A row that fits stays in registers
 //! from pass to pass; a longer one is read again, in alternate directions for the sake of the cache.
 
-use super::shape::{ceil_div, guard, lanes_along, power_of_two, reads, unroll_limit};
+use super::shape::{MAX_SHARED_BYTES, ceil_div, guard, lanes_along, power_of_two, reads, unroll_limit};
 use crate::cuda::emit::{Dims, Function, LANE, Laned, ROW, STEP, Scope, combiner, held, literal, put};
 use crate::dtype::DType;
 use crate::expr::Expr;
@@ -39,9 +39,14 @@ pub(super) struct Sizes {
 }
 
 impl Reduce {
+    /// A warp for each row. It needs no shared memory, so it suits any kernel.
+    pub fn plain(multiprocessors: i64) -> Self {
+        Self { columns: false, last: None, rows: 1, team: Some(32), multiprocessors }
+    }
+
     /// The schedule that suits the largest load.
     pub fn best(kernel: &Kernel, multiprocessors: i64) -> Self {
-        let mut schedule = Self { columns: false, last: None, rows: 1, team: None, multiprocessors };
+        let mut schedule = Self { team: None, ..Self::plain(multiprocessors) };
         let reads = reads(kernel, kernel.vals());
         let largest = reads.iter().find(|read| read.axes & kernel.reduced_axes() != 0);
         let dense = |axis: &usize| largest.is_some_and(|read| read.is_dense_along(*axis));
@@ -53,9 +58,12 @@ impl Reduce {
         let mut last = across.filter(|_| schedule.columns);
         if let Some(largest) = largest.filter(|_| !schedule.columns && kernel.contraction().is_some()) {
             // A thread reads the matrix once for several vectors, or else the vector once for two of its rows.
+            // Where the vector is costly to compute, for four.
+            let costly = kernel.body.iter().any(|instr| matches!(instr.code, Code::Unary(op, _) if op.is_costly()));
             last = (0..kernel.parallel).rev().find(|axis| largest.axes >> axis & 1 == 0);
             schedule.rows = match last {
                 Some(axis) => kernel.extents[axis].estimate().clamp(1, 4),
+                None if costly && kernel.rows().estimate() >= 16 * multiprocessors => 4,
                 None if kernel.rows().estimate() >= 8 * multiprocessors => 2,
                 None => 1,
             };
@@ -126,6 +134,10 @@ impl Reduce {
             _ if vectors <= 512 * room || kernel.loads().count() > 2 => 512,
             _ => 1024,
         });
+        // A team of columns joins through shared memory, where each thread has a place for each of its sums.
+        let sums = kernel.body.iter().filter(|instr| instr.code.is_reduction()).map(|instr| instr.dtype.bytes());
+        let fits = sums.sum::<usize>() * laned.lanes as usize * 256 <= MAX_SHARED_BYTES;
+        let team = if self.columns && !fits { 1 } else { team };
         let teams = match self.columns {
             true => power_of_two(slots.estimate(), (32 / team).max(1), (256 / team).max(1)),
             false if team <= 32 => 128 / team,

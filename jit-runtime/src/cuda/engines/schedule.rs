@@ -5,7 +5,7 @@ use std::fmt;
 use super::Request;
 use super::pointwise::{Flat, Transpose};
 use super::reduce::{Reduce, SHORT_ROW};
-use super::shape::is_matrix_vector;
+use super::shape::{in_reading_order, is_matrix_vector};
 use super::tiled::Tiled;
 use crate::backend::{Candidate, Recipe};
 use crate::compile::Home;
@@ -109,10 +109,12 @@ impl Schedule {
 
 /// Adds one call that runs the kernel.
 pub(super) fn generate(request: Request, kernel: &Kernel, recipe: &mut Recipe) -> Result<(), String> {
+    let kernel = &in_reading_order(kernel);
     Schedule::single(request.target, kernel).write(request, kernel, recipe)
 }
 
 pub(super) fn candidates(request: Request, kernel: &Kernel) -> Vec<Candidate> {
+    let kernel = &in_reading_order(kernel);
     let single = Schedule::single(request.target, kernel);
     let mut schedules: Vec<_> = single.split(request.target, kernel).into_iter().chain([single]).collect();
     match request.mode {
@@ -121,7 +123,7 @@ pub(super) fn candidates(request: Request, kernel: &Kernel) -> Vec<Candidate> {
         Heur::FALLBACK => {
             let plain = match kernel.parallel == kernel.extents.len() {
                 true => Schedule::Flat(Flat { threads: 256, steps: 1 }),
-                false => schedules.pop().expect("there is one"),
+                false => Schedule::Reduce(Reduce::plain(request.target.multiprocessors)),
             };
             schedules = vec![plain];
         }

@@ -1,7 +1,11 @@
 //! What schedules ask of a kernel's accesses.
 
+use crate::dtype::DType;
 use crate::expr::Expr;
 use crate::kernel::{Access, Axes, Code, Contraction, Kernel, Val};
+
+/// The most static shared memory that a block may have.
+pub(super) const MAX_SHARED_BYTES: usize = 48 << 10;
 
 /// A load, and the axes along which its address varies.
 pub(super) struct Read<'a> {
@@ -58,6 +62,17 @@ pub(super) fn unroll_limit(kernel: &Kernel, lanes: i64) -> i64 {
     (2048 / (cost.max(1) * lanes)).max(1)
 }
 
+/// With the reduced axes in the order of their longest strides. A small operand, such as the scales of
+/// packed weights, then does not bring an outer axis inward.
+pub(super) fn in_reading_order(kernel: &Kernel) -> Kernel {
+    let longest = |axis| kernel.loads().filter_map(|from| from.index.stride(axis)).map(|step| step.estimate()).max();
+    let mut order: Vec<_> = (0..kernel.extents.len()).collect();
+    if kernel.contraction().is_some() {
+        order[kernel.parallel..].sort_by_cached_key(|&axis| std::cmp::Reverse(longest(axis).unwrap_or(i64::MAX)));
+    }
+    kernel.permuted(&order, kernel.parallel)
+}
+
 /// Whether one side of a product is so short that tiles would be mostly empty, and memory bounds it.
 pub(super) fn is_matrix_vector(kernel: &Kernel, contraction: &Contraction) -> bool {
     [&contraction.rows, &contraction.columns].iter().any(|axes| kernel.size_of(axes).estimate() <= 4)
@@ -65,12 +80,9 @@ pub(super) fn is_matrix_vector(kernel: &Kernel, contraction: &Contraction) -> bo
 
 /// Whether an operand is made from narrower elements in memory, as quantised weights are.
 pub(super) fn unpacks_weights(kernel: &Kernel, contraction: &Contraction) -> bool {
-    let narrow = |read: &Read| !read.access.dtype.is_float() && read.access.dtype.bytes() == 1;
-    let largest = reads(kernel, [contraction.rhs])
-        .into_iter()
-        .take(1)
-        .chain(reads(kernel, [contraction.lhs]).into_iter().take(1));
-    contraction.dtype.is_float() && largest.into_iter().any(|read| narrow(&read))
+    let packed = |read: &Read| matches!(read.access.dtype, DType::I8 | DType::U8);
+    let unpacks = |&operand: &Val| reads(kernel, [operand]).first().is_some_and(packed);
+    contraction.dtype.is_float() && [contraction.lhs, contraction.rhs].iter().any(unpacks)
 }
 
 pub(super) fn ceil_div(a: i64, b: i64) -> i64 {
