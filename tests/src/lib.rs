@@ -6,6 +6,8 @@
 mod arrays;
 mod close;
 mod data;
+mod files;
+mod programs;
 mod setup;
 pub mod shim;
 mod translate;
@@ -15,6 +17,8 @@ pub use close::{Tolerance, assert_close};
 pub use data::{bytes, tensor, uniform, values};
 pub use fastrand::Rng;
 pub use setup::{cpu, cuda, devices, missing, private_cache, setting, skip};
+pub use files::{graph_file, manifest, mutated, try_graph_file, try_manifest};
+pub use programs::{Verdict, laid_out, trace};
 pub use translate::translate;
 
 /// The manual's samples, as doc tests.

@@ -105,7 +105,7 @@ impl Number {
 
     /// Lets a zero have either sign.
     pub(crate) fn signless(self) -> Self {
-        if self == Self::exact(0.0) { Float(0.0, f64::MIN_POSITIVE) } else { self }
+        if self == Self::exact(0.0) { Float(self.value(), f64::MIN_POSITIVE) } else { self }
     }
 
     /// The result of a step function as an integer, if no step lies within its error.

@@ -149,7 +149,7 @@ fn intermediates_share_one_workspace() {
 fn identical_kernels_compile_once() {
     for device in devices().into_iter().filter(|device| *device != Device::interpreter()) {
         let x = filled(&[64, 64], DType::F32, &device, |_| 1.0);
-        let [few, many] = [2, 20].map(|count| run([&x], |[x]| [layers(x, count)]).0.kernel_count());
+        let [few, many] = [2, 20].map(|count| run([&x], |[x]| [layers(x, count)]).0.module().functions().len());
         assert!(few > 0 && few == many, "2 layers compile {few} functions, and 20 compile {many}");
     }
 }

@@ -1,9 +1,11 @@
 //! The compiler and its back ends, against arithmetic and the naive evaluator.
 
 mod accuracy;
+mod files;
 mod fusion;
 mod numbers;
 mod random;
+mod reruns;
 mod safety;
 mod scale;
 

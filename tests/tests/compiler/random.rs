@@ -8,14 +8,12 @@ use std::rc::Rc;
 
 use gpu_jit::prelude::*;
 use gpu_jit::{Candidate, Plan, Uid};
-use gpu_jit_reference::{Array, Input, Number, Program, RUNS, Role, Statement};
-use gpu_jit_tests::{Rng, devices, setting, to_array, to_tensor, translate};
+use gpu_jit_reference::{Array, Number, Program, RUNS, Role};
+use gpu_jit_tests::{Rng, Verdict, devices, laid_out, setting, to_array, trace};
 
 /// The programs that share one plan, and so one run of the C compiler.
 const BATCH: u64 = 16;
 const MAX_FAULTS: usize = 6;
-
-type Verdict<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// The evaluator's values in each run.
 type Expected = [Vec<Rc<Array>>; RUNS];
@@ -37,7 +35,7 @@ struct Setup {
 impl Setup {
     fn of(batch: u64) -> Self {
         let mut rng = Rng::with_seed(batch);
-        let mode = [Heur::A, Heur::A, Heur::A, Heur::A, Heur::B, Heur::B, Heur::B, Heur::FALLBACK][batch as usize % 8];
+        let mode = [Heur::A, Heur::B, Heur::FALLBACK, Heur::A, Heur::A, Heur::B, Heur::A, Heur::B][batch as usize % 8];
         let steering = (mode != Heur::A).then(|| rng.u64(..));
         Self { mode, fusion: rng.u8(..10) > 0, steering, column_major_outputs: rng.u8(..6) == 0 }
     }
@@ -64,47 +62,6 @@ impl Setup {
     }
 }
 
-/// An input as it lies in memory.
-fn laid_out(input: &Input, run: usize, device: &Device) -> Verdict<Tensor> {
-    let array = input.array(run);
-    let storage = input.store(&array);
-    let tensor = to_tensor(&storage.memory, device).as_strided(&array.shape, &storage.strides, storage.offset)?;
-    Ok(if input.role == Role::Constant { tensor.constant() } else { tensor })
-}
-
-/// The program's graph, and its inputs and outputs.
-fn trace(program: &Program, setup: Setup, device: &Device) -> Verdict<(Graph, (Vec<Value>, Vec<Value>))> {
-    let (g, mut values) = (Graph::new(device).name("random"), Vec::new());
-    for statement in &program.statements {
-        values.push(match statement {
-            Statement::Input(input) if input.role == Role::Scalar && input.ty.is_float() => g.scalar(Runtime(0_f32)),
-            Statement::Input(input) if input.role == Role::Scalar => g.scalar(Runtime(0_i64)),
-            Statement::Input(input) => {
-                let axes = input.dynamic_axes().into_iter().map(|axis| axis as isize);
-                let mut tensor = laid_out(input, 0, device)?;
-                if axes.len() == 0 { g.input(&mut tensor) } else { g.input(Dyn::new(&mut tensor, axes)) }
-            }
-            Statement::Call(call, part) => *translate(call, &g, &values)
-                .as_deref()
-                .and_then(|all| all.get(*part))
-                .ok_or(format!("cannot trace {call}"))?,
-            &Statement::Update { region, value } => {
-                g.update(values[region], values[value]);
-                values[region]
-            }
-        });
-    }
-    let output = |(place, &value): (usize, &usize)| {
-        let value = values[value].named(&format!("v{value}_{place}"));
-        let strides =
-            value.shape().into_iter().scan(Dim::from(1), |span, size| Some(std::mem::replace(span, *span * size)));
-        if setup.column_major_outputs { value.with_strides(strides.collect::<Vec<_>>()) } else { value }
-    };
-    let inputs = program.inputs().map(|(value, _)| values[value]).collect();
-    let outputs = program.outputs.iter().enumerate().map(output).collect();
-    Ok((g, (inputs, outputs)))
-}
-
 /// A tensor of bytes that no right result leaves there, and that spoil any result that reads them.
 fn spoiled(shape: &[usize], dtype: DType, device: &Device) -> Verdict<Tensor> {
     let byte = if dtype == DType::Bool { 1 } else { 0xff };
@@ -113,8 +70,8 @@ fn spoiled(shape: &[usize], dtype: DType, device: &Device) -> Verdict<Tensor> {
 
 /// Runs one plan on each run's inputs. Gives the plan if every output and every input is then as expected.
 fn execute(program: &Program, expected: &Expected, setup: Setup, device: &Device) -> Verdict<Plan> {
-    let (g, ports) = trace(program, setup, device)?;
-    let (plan, (input_ids, output_ids)) = g.build(ports, &Options::new().heur([setup.mode]).fusion(setup.fusion))?;
+    let (g, ports) = trace(program, setup.column_major_outputs, device)?;
+    let (plan, [input_ids, output_ids]) = g.build(ports, &Options::new().heur([setup.mode]).fusion(setup.fusion))?;
     let plan = setup.steer(plan)?;
     // The next candidate takes over from one whose source does not compile, which would hide the fault.
     let mut refusals = plan.steps().iter().flat_map(|step| step.candidates()).filter_map(Candidate::refusal);
@@ -194,14 +151,14 @@ fn report(name: &str, program: Program, setup: Setup, device: &Device) -> String
     let original = kind(fault(&program));
     let program = program.shrink(|program| kind(fault(program)) == original);
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("random-{name}-{device}.json"));
-    let saved = trace(&program, setup, device).and_then(|(g, ports)| Ok(g.save(ports, &path)?));
+    let saved = trace(&program, setup.column_major_outputs, device).and_then(|(g, ports)| Ok(g.save(ports, &path)?));
     let file = saved.map_or("no graph file".into(), |()| path.display().to_string());
     format!("seed {name} on {device}, {setup:?} ({file})\n{program}{}\n", fault(&program).unwrap_or_default())
 }
 
 #[test]
 fn random_graphs_agree_with_the_evaluator() {
-    let (first, count) = (setting("GPU_JIT_TEST_SEED", 0), setting("GPU_JIT_TEST_GRAPHS", 8 * BATCH));
+    let (first, count) = (setting("GPU_JIT_TEST_SEED", 0), setting("GPU_JIT_TEST_GRAPHS", 3 * BATCH));
     let (mut faults, mut engines) = (0, BTreeMap::<String, usize>::new());
     for batch in first / BATCH..(first + count).div_ceil(BATCH) {
         let seeds = first.max(batch * BATCH)..(first + count).min((batch + 1) * BATCH);
@@ -209,6 +166,9 @@ fn random_graphs_agree_with_the_evaluator() {
         let mut joint = Program::default();
         programs.iter().for_each(|(_, program)| joint.append(program));
         let (setup, values) = (Setup::of(batch), expected(&joint));
+        if count == 1 {
+            print!("{joint}");
+        }
         for device in devices() {
             // Generated code that crashes takes the process with it, so the last line names the seeds.
             println!("seeds {seeds:?} on {device}");

@@ -1,10 +1,8 @@
 //! Safe code cannot cause undefined behaviour: each misuse is an error or has a defined result.
 
-use std::process::{Command, Output};
-
 use gpu_jit::prelude::*;
-use gpu_jit::{ErrorKind, Result, TensorRef};
-use gpu_jit_tests::{assert_close, cpu, devices, missing, tensor, values};
+use gpu_jit::{ErrorKind, Result};
+use gpu_jit_tests::{assert_close, devices, tensor, values};
 
 use crate::{filled, run, try_run};
 
@@ -169,45 +167,5 @@ fn running_out_of_memory_is_an_error() {
             assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
         }
         assert_close(&run([&one], |[x]| [x + 1]).1[0], &[2.0]);
-    }
-}
-
-/// Runs this program's tests with AddressSanitizer in the generated C, and in the allocator that it checks against.
-fn sanitized(arguments: &[&str]) -> Option<Output> {
-    let runtime = Command::new("gcc").arg("-print-file-name=libasan.so").output().ok();
-    let runtime = runtime.map(|found| String::from_utf8_lossy(&found.stdout).trim().to_owned());
-    let Some(runtime) = runtime.filter(|path| path.starts_with('/')) else {
-        missing("gcc's AddressSanitizer");
-        return None;
-    };
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(arguments).env("LD_PRELOAD", runtime).env("ASAN_OPTIONS", "detect_leaks=0");
-    command
-        .env("GPU_JIT_CC", "gcc -fsanitize=address,undefined -fno-sanitize-recover=all")
-        .env("GPU_JIT_TEST_DEVICES", "cpu");
-    command.env("GPU_JIT_TEST_GRAPHS", std::env::var("GPU_JIT_TEST_SANITIZED_GRAPHS").unwrap_or("16".into()));
-    Some(command.output().unwrap())
-}
-
-#[test]
-fn generated_kernels_are_clean_under_address_sanitizer() {
-    let Some(output) = sanitized(&["random_graphs", "an_index_out_of_range", "integer_division"]) else { return };
-    let log = [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned()).concat();
-    assert!(output.status.success() && log.contains("3 passed"), "{log}");
-}
-
-#[test]
-fn the_sanitizer_sees_a_read_past_a_buffer() {
-    if std::env::var("GPU_JIT_CC").is_ok_and(|command| command.contains("-fsanitize=address")) {
-        let (device, short) = (cpu(), vec![0_f32; 60]);
-        let g = Graph::new(&device).io(DType::F32);
-        let x = g.tensor("x", [64], [1]);
-        let (plan, [x_id, _]) = g.build([x, x + 1], &Options::new()).unwrap();
-        // SAFETY: none. The length is false on purpose, and the sanitizer ends this process at the first bad read.
-        let loan = unsafe { TensorRef::from_raw(short.as_ptr().cast(), &[64], &[1], DType::F32, &device) };
-        plan.bind().input(x_id, loan.unwrap()).run().unwrap();
-    } else if let Some(output) = sanitized(&["the_sanitizer_sees"]) {
-        let log = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && log.contains("AddressSanitizer"), "{log}");
     }
 }

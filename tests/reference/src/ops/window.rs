@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::layers::{affine, by_channel, dot};
-use super::reduce::{extreme, mean};
+use super::reduce::extreme;
 use super::{Args, ensure};
 use crate::Number::{self, Unknown};
 use crate::{Arg, Array, Type};
@@ -165,7 +165,9 @@ fn adaptive_pool(args: &Args, x: &Array) -> Option<Array> {
     Some(Array::from_fn(x.ty, &shape, |index| {
         let span = |i: usize| index[i] * x.shape[i] / shape[i]..((index[i] + 1) * x.shape[i]).div_ceil(shape[i]);
         let window: Vec<_> = span(2).flat_map(|h| span(3).map(move |w| x.at(&[index[0], index[1], h, w]))).collect();
-        if args.op.contains("max") { extreme(&window, true) } else { mean(&window, x.ty.wide()).rounded(x.ty) }
+        // The mean may be taken an axis at a time, which rounds before the terms cancel.
+        let shares = window.iter().map(|term| term.averaged(window.len() as f64, x.ty.wide()));
+        if args.op.contains("max") { extreme(&window, true) } else { Number::sum(shares, x.ty.wide()).rounded(x.ty) }
     }))
 }
 

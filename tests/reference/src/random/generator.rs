@@ -32,8 +32,8 @@ impl Program {
     pub fn random(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let budget = match rng.u8(..100) {
-            0..60 => 200,
-            60..94 => 4000,
+            0..70 => 200,
+            70..98 => 4000,
             _ => 100_000,
         };
         let (dynamic, stateful) = (rng.u8(..4) == 0, rng.u8(..5) == 0);

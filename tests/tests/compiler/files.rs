@@ -1,0 +1,156 @@
+//! Files that every later version must open, and files that no version may trip over.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use gpu_jit::prelude::*;
+use gpu_jit_reference::Arg::Value as V;
+use gpu_jit_reference::{Arg, Array, Call, Number, Type, evaluate};
+use gpu_jit_tests::{
+    Rng, assert_close, devices, graph_file, manifest, mutated, private_cache, setting, to_array, to_tensor,
+    try_graph_file, try_manifest,
+};
+
+use crate::filled;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+/// The inputs of `operations.json`: two of floats, and two of integers.
+fn operands() -> [Rc<Array>; 4] {
+    let array = |ty, number: fn(i64) -> Number| Array { ty, shape: vec![1, 1, 2, 2], data: (0..4).map(number).collect() };
+    let arrays = [
+        array(Type::F32, |i| Number::exact(0.375 + 0.5 * i as f64)),
+        array(Type::F32, |i| Number::exact(1.5 - 0.625 * i as f64)),
+        array(Type::I32, |i| Number::Int(7 * i - 9)),
+        array(Type::I64, |i| Number::Int((i + i / 2) % 2)),
+    ];
+    arrays.map(Rc::new)
+}
+
+/// The call that gives each output of `operations.json`. Between them they hold every operation and type of the format.
+fn calls() -> Vec<Call> {
+    let ints = |ints: &[i64]| Arg::from(ints.to_vec());
+    let groups = [
+        ("neg abs sign floor ceil trunc round sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tan", vec![V(0)]),
+        ("tanh erf relu sigmoid silu gelu", vec![V(1)]),
+        ("gelu", vec![V(1), "tanh".into()]),
+        ("add sub mul div pow fmod atan2 minimum maximum eq ne lt le matmul conv2d", vec![V(0), V(1)]),
+        ("bitwise_not", vec![V(2)]),
+        ("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", vec![V(2), V(3)]),
+        ("sum prod amin amax flip", vec![V(1), ints(&[3])]),
+        ("cumsum softmax log_softmax", vec![V(1), Arg::Int(2)]),
+        ("sort", vec![V(1), Arg::Int(3)]),
+        ("layer_norm rms_norm", vec![V(1), ints(&[2])]),
+        ("permute", vec![V(0), ints(&[0, 3, 1, 2])]),
+        ("unfold", vec![V(0), Arg::Int(3), Arg::Int(1), Arg::Int(1)]),
+        ("pad", vec![V(0), ints(&[1, 0]), "constant".into(), Arg::Float(f64::NEG_INFINITY)]),
+        ("pad", vec![V(0), ints(&[1, 1]), "reflect".into()]),
+        ("pad", vec![V(0), ints(&[0, 2]), "replicate".into()]),
+        ("cat", vec![Arg::List(vec![V(0), V(1)]), Arg::Int(2)]),
+        ("gather", vec![V(0), Arg::Int(3), V(3)]),
+        ("scatter scatter_add", vec![V(0), Arg::Int(3), V(3), V(1)]),
+        ("tril", vec![V(0), Arg::Int(0)]),
+        ("scaled_dot_product_attention", vec![V(0), V(1), V(0), V(1), Arg::Float(0.0), Arg::Bool(true)]),
+        ("rand", vec![ints(&[3]), Arg::Int(7)]),
+    ];
+    let casts = Type::ALL.map(|ty| ("to", vec![V(2), ty.into()]));
+    let each = |(ops, args): (&'static str, Vec<Arg>)| ops.split(' ').map(move |op| Call { op: op.into(), args: args.clone() });
+    groups.into_iter().chain(casts).flat_map(each).collect()
+}
+
+fn load(name: &str, device: &Device) -> Plan {
+    let (g, values) = Graph::load(fixture(name), device).unwrap();
+    g.build(values, &Options::new()).unwrap().0
+}
+
+#[test]
+fn every_operation_of_format_1_keeps_its_meaning() {
+    let (operands, calls) = (operands(), calls());
+    for device in devices() {
+        let inputs = operands.each_ref().map(|array| to_tensor(array, &device));
+        let results = load("graph-format-1/operations.json", &device).launch(&inputs).unwrap();
+        assert_eq!(results.len(), calls.len());
+        for (call, result) in calls.iter().zip(&results) {
+            assert_eq!(evaluate(call, &operands).unwrap()[0].mismatch(&to_array(result)), None, "{call} on {device}");
+        }
+    }
+}
+
+/// The graph writes `row` over row `position` of `cache`, and gives the mean of the rows up to that one.
+#[test]
+fn dynamic_sizes_scalars_and_state_of_format_1_keep_their_meaning() {
+    for device in devices() {
+        let plan = load("graph-format-1/append.json", &device);
+        let [cache_id, row_id] = ["cache", "row"].map(|name| plan.uid(name).unwrap());
+        for width in [2, 19] {
+            let mut cache = filled(&[3, width], DType::F32, &device, |_| 1.0);
+            let row = filled(&[width], DType::F32, &device, |_| 5.0);
+            let mut append = |position: i64| {
+                plan.bind().input(cache_id, &mut cache).input(row_id, &row).scalar(plan.scalars()[0].uid(), position).run()
+            };
+            assert_close(&append(1).unwrap()[0], &vec![3.0; width]);
+            assert!(append(3).is_err());
+            assert_close(&cache, &[1.0, 5.0, 1.0].map(|value| vec![value; width]).concat());
+        }
+    }
+}
+
+/// Tries changes to each sample, and gives how many of them `attempt` took all the way.
+fn survivors(sample: fn(u64) -> Vec<u8>, attempt: fn(&[u8]) -> Option<()>, samples: u64) -> usize {
+    private_cache();
+    let (first, mut survivors) = (setting("GPU_JIT_TEST_SEED", 0), 0);
+    for seed in first..first + setting("GPU_JIT_TEST_GRAPHS", samples) {
+        let (mut text, mut rng) = (sample(seed), Rng::with_seed(seed));
+        for _ in 0..20 {
+            let changed = mutated(&text, &mut rng).unwrap();
+            let outcome = std::panic::catch_unwind(|| attempt(&changed));
+            if outcome.unwrap_or_else(|_| panic!("seed {seed}: {}", String::from_utf8_lossy(&changed))).is_some() {
+                (text, survivors) = (changed, survivors + 1);
+            }
+        }
+    }
+    survivors
+}
+
+#[test]
+fn a_changed_graph_file_is_refused_or_runs() {
+    assert!(survivors(graph_file, try_graph_file, 24) > 20);
+}
+
+#[test]
+fn a_changed_manifest_is_refused_or_can_be_shown() {
+    assert!(survivors(manifest, try_manifest, 8) > 20);
+}
+
+/// Each of these once made a reader or a pass panic, hang or leave its buffers.
+#[test]
+fn what_fuzzing_found_stays_mended() {
+    private_cache();
+    let files: Vec<_> = fs::read_dir(fixture("fuzz")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        println!("{}", file.display());
+        let text = fs::read(file).unwrap();
+        try_graph_file(&text).or_else(|| try_manifest(&text));
+    }
+}
+
+#[test]
+#[ignore]
+fn zz_make() {
+    let device = gpu_jit_tests::cpu();
+    let g = Graph::new(&device).name("operations");
+    let inputs: Vec<_> = operands().iter().map(|a| g.input(&to_tensor(a, &device))).collect();
+    let outputs: Vec<_> = calls().iter().map(|c| gpu_jit_tests::translate(c, &g, &inputs).unwrap()[0].copy()).collect();
+    g.save((inputs, outputs), fixture("graph-format-1/operations.json")).unwrap();
+    let g = Graph::new(&device).name("append");
+    let mut c = filled(&[3, 5], DType::F32, &device, |_| 1.0);
+    let cache = g.input(Dyn::new(&mut c, [1])).named("cache");
+    let row = g.input(Dyn::new(&filled(&[5], DType::F32, &device, |_| 1.0), [0])).named("row");
+    let position = g.scalar(Runtime(0_i64));
+    g.update(cache.select(0, position), row);
+    g.save([cache, row, position, cache.narrow(0, 0, Dim::from(position) + 1).mean([0]).named("mean")], fixture("graph-format-1/append.json")).unwrap();
+}
