@@ -188,7 +188,9 @@ impl Builder {
         axes.sort_by_key(|(_, stride)| stride.estimate());
         let message = format!("the strides {} make elements of `{}` overlap", List(&port.strides), port.name);
         let mut span = Expr::ONE;
-        for (size, stride) in axes {
+        while !axes.is_empty() {
+            // Any order proves it. An estimate can mislead, so an axis that starts just where the others end goes first.
+            let (size, stride) = axes.remove(axes.iter().position(|(_, stride)| **stride == span).unwrap_or(0));
             self.at_most(&span, stride, &message)?;
             span = span + (size - 1) * stride;
         }

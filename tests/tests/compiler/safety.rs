@@ -169,3 +169,17 @@ fn running_out_of_memory_is_an_error() {
         assert_close(&run([&one], |[x]| [x + 1]).1[0], &[2.0]);
     }
 }
+
+#[test]
+fn dense_dynamic_strides_in_any_order_do_not_overlap() {
+    #[gpu_jit(run, dynamic)]
+    fn last_of_five(g: &Graph, x: &Tensor) -> Value {
+        let y = g.input(x).slice(0, -2, 5, 1);
+        y.with_strides((1, y.dim(0)))
+    }
+    for device in devices() {
+        for (rows, expected) in [(3, &[2.0, 3.0, 4.0, 5.0][..]), (6, &[8.0, 9.0]), (9, &[])] {
+            assert_close(&last_of_five(&filled(&[rows, 2], DType::F32, &device, |i| i as f64)).unwrap(), expected);
+        }
+    }
+}
