@@ -90,7 +90,8 @@ fn items<'a>(json: &'a Json, list: &str) -> impl DoubleEndedIterator<Item = &'a 
 fn is_small(file: &Json) -> bool {
     let elements = |ty| items(ty, "shape").map(|size| magnitude(size).max(1.0)).product::<f64>();
     let mut types = items(file, "nodes").flat_map(|node| items(node, "results")).chain(items(file, "inputs"));
-    let mut strides = ["inputs", "outputs"].into_iter().flat_map(|list| items(file, list)).flat_map(|port| items(port, "strides"));
+    let mut strides =
+        ["inputs", "outputs"].into_iter().flat_map(|list| items(file, list)).flat_map(|port| items(port, "strides"));
     types.all(|ty| elements(ty) <= MAX_ELEMENTS) && strides.all(|stride| magnitude(stride) <= MAX_ELEMENTS)
 }
 
@@ -119,7 +120,10 @@ pub fn try_graph_file(text: &[u8]) -> Option<()> {
     let (file, inputs) = (serde_json::from_str(&written).ok().filter(is_small)?, plan.inputs());
     let tensors = items(&file, "inputs").zip(&inputs).map(|(port, input)| tensor_for(port, input.dtype()));
     let mut tensors = tensors.collect::<Option<Vec<_>>>()?;
-    let binding = inputs.iter().zip(&mut tensors).fold(plan.bind(), |binding, (input, tensor)| binding.input(input.uid(), tensor));
+    let binding = inputs
+        .iter()
+        .zip(&mut tensors)
+        .fold(plan.bind(), |binding, (input, tensor)| binding.input(input.uid(), tensor));
     plan.scalars().iter().fold(binding, |binding, scalar| binding.scalar(scalar.uid(), 1_i64)).run().ok().map(drop)
 }
 

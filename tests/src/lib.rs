@@ -16,9 +16,9 @@ pub use arrays::{dtype, to_array, to_tensor};
 pub use close::{Tolerance, assert_close};
 pub use data::{bytes, tensor, uniform, values};
 pub use fastrand::Rng;
-pub use setup::{cpu, cuda, devices, missing, private_cache, setting, skip};
 pub use files::{graph_file, manifest, mutated, try_graph_file, try_manifest};
 pub use programs::{Verdict, laid_out, trace};
+pub use setup::{cpu, cuda, devices, missing, private_cache, setting, skip};
 pub use translate::translate;
 
 /// The manual's samples, as doc tests.

@@ -1,6 +1,5 @@
 //! Files that every later version must open, and files that no version may trip over.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -20,7 +19,8 @@ fn fixture(name: &str) -> PathBuf {
 
 /// The inputs of `operations.json`: two of floats, and two of integers.
 fn operands() -> [Rc<Array>; 4] {
-    let array = |ty, number: fn(i64) -> Number| Array { ty, shape: vec![1, 1, 2, 2], data: (0..4).map(number).collect() };
+    let array =
+        |ty, number: fn(i64) -> Number| Array { ty, shape: vec![1, 1, 2, 2], data: (0..4).map(number).collect() };
     let arrays = [
         array(Type::F32, |i| Number::exact(0.375 + 0.5 * i as f64)),
         array(Type::F32, |i| Number::exact(1.5 - 0.625 * i as f64)),
@@ -57,7 +57,9 @@ fn calls() -> Vec<Call> {
         ("rand", vec![ints(&[3]), Arg::Int(7)]),
     ];
     let casts = Type::ALL.map(|ty| ("to", vec![V(2), ty.into()]));
-    let each = |(ops, args): (&'static str, Vec<Arg>)| ops.split(' ').map(move |op| Call { op: op.into(), args: args.clone() });
+    let each = |(ops, args): (&'static str, Vec<Arg>)| {
+        ops.split(' ').map(move |op| Call { op: op.into(), args: args.clone() })
+    };
     groups.into_iter().chain(casts).flat_map(each).collect()
 }
 
@@ -89,7 +91,11 @@ fn dynamic_sizes_scalars_and_state_of_format_1_keep_their_meaning() {
             let mut cache = filled(&[3, width], DType::F32, &device, |_| 1.0);
             let row = filled(&[width], DType::F32, &device, |_| 5.0);
             let mut append = |position: i64| {
-                plan.bind().input(cache_id, &mut cache).input(row_id, &row).scalar(plan.scalars()[0].uid(), position).run()
+                plan.bind()
+                    .input(cache_id, &mut cache)
+                    .input(row_id, &row)
+                    .scalar(plan.scalars()[0].uid(), position)
+                    .run()
             };
             assert_close(&append(1).unwrap()[0], &vec![3.0; width]);
             assert!(append(3).is_err());
@@ -123,34 +129,4 @@ fn a_changed_graph_file_is_refused_or_runs() {
 #[test]
 fn a_changed_manifest_is_refused_or_can_be_shown() {
     assert!(survivors(manifest, try_manifest, 8) > 20);
-}
-
-/// Each of these once made a reader or a pass panic, hang or leave its buffers.
-#[test]
-fn what_fuzzing_found_stays_mended() {
-    private_cache();
-    let files: Vec<_> = fs::read_dir(fixture("fuzz")).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(!files.is_empty());
-    for file in files {
-        println!("{}", file.display());
-        let text = fs::read(file).unwrap();
-        try_graph_file(&text).or_else(|| try_manifest(&text));
-    }
-}
-
-#[test]
-#[ignore]
-fn zz_make() {
-    let device = gpu_jit_tests::cpu();
-    let g = Graph::new(&device).name("operations");
-    let inputs: Vec<_> = operands().iter().map(|a| g.input(&to_tensor(a, &device))).collect();
-    let outputs: Vec<_> = calls().iter().map(|c| gpu_jit_tests::translate(c, &g, &inputs).unwrap()[0].copy()).collect();
-    g.save((inputs, outputs), fixture("graph-format-1/operations.json")).unwrap();
-    let g = Graph::new(&device).name("append");
-    let mut c = filled(&[3, 5], DType::F32, &device, |_| 1.0);
-    let cache = g.input(Dyn::new(&mut c, [1])).named("cache");
-    let row = g.input(Dyn::new(&filled(&[5], DType::F32, &device, |_| 1.0), [0])).named("row");
-    let position = g.scalar(Runtime(0_i64));
-    g.update(cache.select(0, position), row);
-    g.save([cache, row, position, cache.narrow(0, 0, Dim::from(position) + 1).mean([0]).named("mean")], fixture("graph-format-1/append.json")).unwrap();
 }

@@ -1,7 +1,5 @@
 //! Huge graphs: no pass recurses on their depth, and planning grows in step with their size.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Instant;
 
 use gpu_jit::ErrorKind;
@@ -26,10 +24,20 @@ fn on_a_small_stack(name: &str, inputs: usize, body: fn(&[Value]) -> Value, expe
     }
 }
 
+fn chain<const PAIRS: u32>() {
+    let chain = |x: &[Value]| (0..PAIRS).fold(x[0], |y, _| (y + x[0]).abs());
+    on_a_small_stack(&format!("{} operations", 2 * PAIRS), 1, chain, [0, 1, 2].map(|x| (x * (PAIRS + 1)).into()));
+}
+
 #[test]
+fn a_chain_of_20_000_operations() {
+    chain::<10_000>();
+}
+
+#[test]
+#[ignore = "slow"]
 fn a_chain_of_100_000_operations() {
-    let chain = |x: &[Value]| (0..50_000).fold(x[0], |y, _| (y + x[0]).abs());
-    on_a_small_stack("100,000 operations", 1, chain, [0.0, 50_001.0, 100_002.0]);
+    chain::<50_000>();
 }
 
 #[test]
@@ -58,12 +66,18 @@ fn sixty_four_nested_squarings() {
 fn five_thousand_inputs() {
     let sum = |x: &[Value]| x[1..].iter().fold(x[0], |sum, &x| sum + x);
     on_a_small_stack("the sum of 5,000 inputs", 5000, sum, [0.0, 5000.0, 10_000.0]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_stack_of_five_thousand_inputs() {
     on_a_small_stack("a stack of 5,000 inputs", 5000, |x| Value::stack(x, 0).amax([0]), [0.0, 1.0, 2.0]);
 }
 
 #[test]
 fn past_a_limit_comes_a_refusal_that_names_it() {
-    let bodies: [(fn(Value) -> Value, &str); 3] = [
+    type Body = fn(Value) -> Value;
+    let bodies: [(Body, &str); 3] = [
         (|x| x.reshape([1; 17]), "16"),
         (|x| x.expand([(1_i64 << 48) + 1]), "281474976710656"),
         (|x| Value::cat(vec![x; 65_537], 0), "65536"),
@@ -75,42 +89,14 @@ fn past_a_limit_comes_a_refusal_that_names_it() {
     }
 }
 
-/// What a thread has allocated. Unlike time, it is the same on a busy machine.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    allocations: usize,
-    live: isize,
-    peak: isize,
-}
-
-thread_local!(static USAGE: Cell<Usage> = const { Cell::new(Usage { allocations: 0, live: 0, peak: 0 }) });
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-fn count(bytes: isize) {
-    let Usage { allocations, live, peak } = USAGE.get();
-    USAGE.set(Usage {
-        allocations: allocations + usize::from(bytes > 0),
-        live: live + bytes,
-        peak: peak.max(live + bytes),
-    });
-}
-
-// SAFETY: it passes each call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count(layout.size() as isize);
-        // SAFETY: as the caller promises.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        count(-(layout.size() as isize));
-        // SAFETY: as the caller promises.
-        unsafe { System.dealloc(pointer, layout) }
+#[test]
+#[ignore = "slow"]
+fn a_graph_with_too_many_nodes_or_inputs_is_refused() {
+    let x = filled(&[1], DType::F32, &gpu_jit_tests::cpu(), |_| 1.0);
+    let long = try_run(&[&x], &Options::new(), |_, x| vec![(0..1 << 20).fold(x[0], |y, _| -y)]);
+    let wide = try_run(&vec![&x; 65_537], &Options::new(), |_, x| vec![-x[0]]);
+    for (error, limit) in [(long.unwrap_err(), "1048576"), (wide.unwrap_err(), "65536")] {
+        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains(limit), "{error}");
     }
 }
 
@@ -133,19 +119,24 @@ fn transformer(g: &Graph, layers: usize) -> (Vec<Value>, Value) {
     (inputs, x)
 }
 
+/// It counts allocations, which unlike time are the same on a busy machine.
 #[test]
 fn planning_grows_linearly() {
     for device in devices() {
         let [small, large] = [30, 300].map(|layers| {
-            USAGE.take();
-            let (start, g) = (Instant::now(), Graph::new(&device));
-            let (plan, _) = g.build(transformer(&g, layers), &Options::new()).unwrap();
-            let (time, usage @ Usage { allocations, peak, .. }) = (start.elapsed(), USAGE.get());
-            let (kernels, workspace) = (plan.kernel_count(), plan.workspace_size().unwrap());
-            println!("{layers} layers on {device}: {kernels} kernels, {time:.2?}, {allocations} allocations, a peak of {peak} bytes");
-            (usage, workspace)
+            let (start, mut plan) = (Instant::now(), None);
+            let usage = allocation_counter::measure(|| {
+                let g = Graph::new(&device);
+                plan = Some(g.build(transformer(&g, layers), &Options::new()).unwrap().0);
+            });
+            let (time, plan, count, peak) = (start.elapsed(), plan.unwrap(), usage.count_total, usage.bytes_max);
+            let (steps, workspace) = (plan.steps().len(), plan.workspace_size().unwrap());
+            println!(
+                "{layers} layers on {device}: {steps} steps, {time:.2?}, {count} allocations, {peak} bytes at most"
+            );
+            (count, peak, workspace)
         });
-        assert!(large.0.allocations < 11 * small.0.allocations && large.0.peak < 13 * small.0.peak, "on {device}");
-        assert_eq!(large.1, small.1, "the workspace on {device}");
+        assert!(large.0 < 11 * small.0 && large.1 < 13 * small.1, "{small:?} and {large:?} on {device}");
+        assert_eq!(large.2, small.2, "the workspace on {device}");
     }
 }

@@ -42,7 +42,8 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
                 let scale = rsqrt(variance.plus(eps, wide), wide);
                 value.times(scale, x.ty).minus(mean.times(scale, x.ty), x.ty)
             })?;
-            affine(normed, by_channel(args, 3, x)?.as_ref(), by_channel(args, 4, x)?.as_ref())
+            let result = affine(normed, by_channel(args, 3, x)?.as_ref(), by_channel(args, 4, x)?.as_ref())?;
+            Some(result.map(result.ty, Number::signless))
         }
         "scaled_dot_product_attention" => attention(args),
         _ => None,
