@@ -142,6 +142,11 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Waits for `stream`. A fault in its work is an error that names the plans that ran.
     fn synchronize(&self, stream: RawStream) -> Result<()>;
 
+    /// Makes all later work, on any stream, follow all that has been enqueued. The host does not wait.
+    fn order_streams(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether the caller is capturing this stream of theirs into a CUDA graph.
     fn is_capturing(&self, _stream: RawStream) -> bool {
         false

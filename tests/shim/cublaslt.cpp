@@ -216,6 +216,7 @@ EXPORT cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t what
   if (refusal()) return CUBLAS_STATUS_EXECUTION_FAILED;
   const Product product(what, {a_layout, b_layout, c_layout, d_layout});
   if (const cublasStatus_t status = product.check()) return status;
+  if (setting("refuse", 0)) return CUBLAS_STATUS_NOT_SUPPORTED;
   Algorithm algorithm;
   memcpy(&algorithm, chosen, sizeof algorithm);
   if (workspace_bytes < algorithm.workspace_bytes || (size_t)workspace % 256) return CUBLAS_STATUS_INVALID_VALUE;

@@ -19,7 +19,7 @@ static void* real_cudnn() {
     for (const char* path : {"stub/libcuda.so.1", "toolkit/lib/libnvrtc-builtins.so.13.0", "toolkit/lib/libnvrtc.so.13",
                              "toolkit/lib/libcublasLt.so.13"})
       real_library(path);
-    return real_library(format("cudnn-%ld.%ld/lib/libcudnn.so.9", version / 100, version % 100));
+    return real_library(format("cudnn-%ld.%ld/lib/libcudnn_graph.so.9", version / 100, version % 100));
   }(setting("cudnn", 0));
   return library;
 }
@@ -96,7 +96,7 @@ static cudnnStatus_t finalise_real(Descriptor& descriptor) {
   const cudnnStatus_t status = checked(REAL_CUDNN(cudnnBackendFinalize)(descriptor.real));
   if (descriptor.kind != CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) return status;
   // An engine that compiles its kernel gets as far as loading it, which the stub cannot do.
-  const bool unloaded = status && strstr(last_error, "loadModule");
+  const bool unloaded = status && strstr(last_error, "cuLibraryLoadData");
   if (status && !unloaded) return status;
   int64_t bytes = 0, count;
   if (!unloaded) get_real(descriptor, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &count, &bytes);
@@ -107,6 +107,7 @@ static cudnnStatus_t finalise_real(Descriptor& descriptor) {
 using namespace shim;
 
 EXPORT size_t cudnnGetVersion() { return real_cudnn() ? REAL_CUDNN(cudnnGetVersion)() : CUDNN_VERSION; }
+EXPORT size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
 EXPORT void cudnnGetLastErrorString(char* to, size_t room) { snprintf(to, room, "%s", last_error); }
 
 EXPORT cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
@@ -187,6 +188,7 @@ EXPORT cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t
   Call call(__func__, handle_stream);
   const Descriptor &plan = *descriptors.at(plan_handle), &pack = *descriptors.at(pack_handle);
   if (refusal() || !plan.finalised || !pack.finalised) return refuse(CUDNN_STATUS_BAD_PARAM, "it is not ready");
+  if (setting("refuse", 0)) return refuse(CUDNN_STATUS_NOT_SUPPORTED_LAYOUT, "it is told to refuse");
   std::map<int64_t, void*> addresses;
   for (const int64_t id : pack.list(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS))
     addresses.emplace(id, pack.list<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(addresses.size()));

@@ -69,7 +69,7 @@ template <class T, class U> static CUresult give(T* to, U value) {
 using namespace shim;
 
 EXPORT CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
-EXPORT CUresult cuDriverGetVersion(int* version) { return give(version, setting("driver", CUDA_VERSION)); }
+EXPORT CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
 EXPORT CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "on the host shim"); }
 EXPORT CUresult cuGetErrorName(CUresult status, const char** name) {
   const auto found = status_names().find(status);

@@ -51,7 +51,10 @@ EXPORT nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const ch
   const string path = cached(key + program->source, "cubin", [&](const string& to) {
     nvrtcProgram real;
     REAL_NVRTC(nvrtcCreateProgram)(&real, program->source.c_str(), program->name.c_str(), 0, nullptr, nullptr);
-    result = REAL_NVRTC(nvrtcCompileProgram)(real, count, options);
+    // Its own cache goes through private functions of the driver.
+    std::vector<const char*> all(options, options + count);
+    all.push_back("--no-cache");
+    result = REAL_NVRTC(nvrtcCompileProgram)(real, all.size(), all.data());
     read_output(real, REAL_NVRTC(nvrtcGetProgramLogSize), REAL_NVRTC(nvrtcGetProgramLog), program->log);
     read_output(real, REAL_NVRTC(nvrtcGetCUBINSize), REAL_NVRTC(nvrtcGetCUBIN), program->cubin);
     REAL_NVRTC(nvrtcDestroyProgram)(&real);

@@ -144,9 +144,10 @@ struct Evaluator {
       const double x = (*xs)[at], b = bs ? (*bs)[at] : NAN;
       switch (mode) {
         case CUDNN_POINTWISE_ADD: return x + b;
-        case CUDNN_POINTWISE_SUB: return x - b;
         case CUDNN_POINTWISE_MUL: return x * b;
-        case CUDNN_POINTWISE_DIV: return x / b;
+        // These two are only in attention, whose fused kernels give 0 for a row that is wholly masked.
+        case CUDNN_POINTWISE_SUB: return x == -INFINITY ? x : x - b;
+        case CUDNN_POINTWISE_DIV: return x == 0 ? 0 : x / b;
         case CUDNN_POINTWISE_EXP: return exp(x);
         case CUDNN_POINTWISE_LOG: return log(x);
         case CUDNN_POINTWISE_RELU_FWD: return keeps_nan && x != x ? x : fmax(x, 0);

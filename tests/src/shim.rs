@@ -10,8 +10,9 @@ use std::{env, fs};
 use gpu_jit::Device;
 use libloading::Library;
 
-/// The one library has the first name. The others are empty, and lead to it.
-const NAMES: [&str; 4] = ["libcuda.so", "libnvrtc.so", "libcublasLt.so", "libcudnn.so"];
+/// Names and major versions. The one library has the first. The others are empty, and lead to it.
+const NAMES: [(&str, u32); 4] =
+    [("libcuda.so", 1), ("libnvrtc.so", 13), ("libcublasLt.so", 13), ("libcudnn_graph.so", 9)];
 
 /// Whether this is the shim, which is far slower than any real device.
 pub fn is_shim(device: &Device) -> bool {
@@ -42,7 +43,8 @@ pub fn folder() -> Result<&'static Path, &'static str> {
 pub(crate) fn load() -> Result<&'static Library, &'static str> {
     static LIBRARIES: LazyLock<Result<[Library; 4], &str>> = LazyLock::new(|| {
         // SAFETY: the shim only makes its tables as it loads, and is never unloaded.
-        folder().map(|folder| NAMES.map(|name| unsafe { Library::new(folder.join(name)) }.expect("the shim loads")))
+        folder()
+            .map(|folder| NAMES.map(|(name, _)| unsafe { Library::new(folder.join(name)) }.expect("the shim loads")))
     });
     LIBRARIES.as_ref().map(|libraries| &libraries[0]).map_err(|lacking| *lacking)
 }
@@ -71,11 +73,11 @@ fn build(compiler: &Path, tools: &Path) -> std::io::Result<PathBuf> {
     let units = files.iter().filter(|(name, _)| name.ends_with(".cpp"));
     fs::write(folder.join("all.cc"), units.map(|(name, _)| format!("#include \"{name}\"\n")).collect::<String>())?;
     files.iter().try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes))?;
-    for name in NAMES {
+    for (name, major) in NAMES {
         let mut command = Command::new(compiler);
         command.current_dir(&folder).env_remove("LD_PRELOAD");
         command.args(["-shared", "-o", name, &format!("-Wl,-soname,{name}")]);
-        if name == NAMES[0] {
+        if name == NAMES[0].0 {
             command.args(["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "all.cc"]);
             command.args(["-fcf-protection=none", "-Wl,-Bsymbolic-functions"]);
             command.args(sanitize.then_some(["-fsanitize=address", "-g1"]).iter().flatten());
@@ -85,9 +87,12 @@ fn build(compiler: &Path, tools: &Path) -> std::io::Result<PathBuf> {
             let paths = [("TOOLS", tools), ("BUILD", &folder), ("COMPILER", compiler)];
             command.args(paths.map(|(name, path)| format!("-DSHIM_{name}={path:?}")));
         } else {
-            command.args(["-nostdlib", "-Wl,--no-as-needed,-rpath,$ORIGIN", NAMES[0]]);
+            command.args(["-nostdlib", "-Wl,--no-as-needed,-rpath,$ORIGIN", NAMES[0].0]);
         }
         assert!(command.status()?.success(), "the shim does not build: {command:?}");
+        let versioned = folder.join(format!("{name}.{major}"));
+        let _ = fs::remove_file(&versioned);
+        fs::hard_link(folder.join(name), versioned)?;
     }
     fs::write(done, "")?;
     Ok(folder)

@@ -72,7 +72,7 @@ impl Backend for Cuda {
     }
 
     fn stream(&self) -> RawStream {
-        RawStream(self.gpu.stream)
+        RawStream(self.gpu.context.home)
     }
 
     fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Box<dyn Memory>> {
@@ -98,13 +98,15 @@ impl Backend for Cuda {
         self.gpu.context.synchronize(stream.0)
     }
 
+    fn order_streams(&self) -> Result<()> {
+        self.gpu.context.order_streams()
+    }
+
     fn is_capturing(&self, stream: RawStream) -> bool {
-        let context = self.gpu.context;
-        context.enter().and_then(|_entered| context.is_capturing(stream.0)).unwrap_or(false)
+        self.gpu.context.is_capturing(stream.0).unwrap_or(false)
     }
 
     fn keep_for_capture(&self, stream: RawStream, owned: Box<dyn Send>) -> Result<()> {
-        let _entered = self.gpu.context.enter()?;
         self.gpu.context.pin(stream.0, owned)
     }
 

@@ -147,6 +147,10 @@ impl Plan {
         let made = self.compute(session, &missing, stream)?;
         // What a capture records has not been computed, so nothing else may use it.
         let recorded = self.is_capturing(stream);
+        if !recorded && made.keys().any(|&buffer| home(buffer).is_some()) {
+            // Work on other streams may find these on their shelves.
+            self.device().backend().order_streams()?;
+        }
         session.derived.clear();
         session.volatile.clear();
         for (buffer, found) in found {

@@ -49,12 +49,13 @@ functions! {
 
 impl CublasLt {
     pub fn get() -> Result<&'static Self> {
-        static LIBRARY: Lazy<Result<CublasLt>> = Lazy::new(|| {
-            let remedy =
-                "install the CUDA toolkit or the nvidia-cublas wheel, and list its folder in GPU_JIT_CUDA_PATH";
-            CublasLt::bind(&Wanted { title: "cuBLASLt", stem: "cublasLt", majors: Driver::majors(), remedy })
-        });
+        static LIBRARY: Lazy<Result<CublasLt>> = Lazy::new(|| CublasLt::bind(&CublasLt::wanted(Driver::majors())));
         LIBRARY.as_ref().map_err(Clone::clone)
+    }
+
+    pub(super) fn wanted(majors: &[u32]) -> Wanted<'_> {
+        let remedy = "install the CUDA toolkit or the nvidia-cublas wheel, and list its folder in GPU_JIT_CUDA_PATH";
+        Wanted { title: "cuBLASLt", stem: "cublasLt", majors, remedy }
     }
 
     /// `10000 * major + 100 * minor + patch`.

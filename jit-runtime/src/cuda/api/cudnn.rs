@@ -6,14 +6,19 @@ use std::sync::Arc;
 
 use once_cell::sync::Lazy;
 
-use super::driver::call;
+use super::cublaslt::CublasLt;
+use super::driver::{Driver, call};
 use super::library::{Wanted, functions};
-use crate::error::{Result, err};
+use super::nvrtc::Nvrtc;
+use crate::ambient::switch;
+use crate::error::{Error, ErrorKind, Result, err};
 
 functions! {
-    /// `libcudnn`. A handle, and a plan, serve one thread at a time.
+    /// `libcudnn_graph`, to which `libcudnn` hands these calls, or aborts if it is missing.
+    /// A handle, and a plan, serve one thread at a time.
     Cudnn {
         cudnnGetVersion() -> usize;
+        cudnnGetCudartVersion() -> usize;
         cudnnGetLastErrorString(*mut u8, usize);
         cudnnCreate(*mut usize) -> i32;
         cudnnSetStream(usize, usize) -> i32;
@@ -32,6 +37,10 @@ macro_rules! constants {
 }
 
 constants! {
+    STATUS_NOT_SUPPORTED = 3000,
+    STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED = 4003,
+    STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 4004,
+
     BACKEND_POINTWISE_DESCRIPTOR = 0,
     BACKEND_CONVOLUTION_DESCRIPTOR = 1,
     BACKEND_ENGINE_DESCRIPTOR = 2,
@@ -150,15 +159,24 @@ impl Cudnn {
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: Lazy<Result<Cudnn>> = Lazy::new(|| {
             let remedy = "install cuDNN 9 or an nvidia-cudnn wheel, and list its folder in GPU_JIT_CUDA_PATH";
-            Cudnn::bind(&Wanted { title: "cuDNN", stem: "cudnn", majors: &[9], remedy })
+            let cudnn = Cudnn::bind(&Wanted { title: "cuDNN", stem: "cudnn_graph", majors: &[9], remedy })?;
+            // SAFETY: it takes nothing.
+            let cuda = (unsafe { (cudnn.cudnnGetCudartVersion)() } / 1000) as u32;
+            if !Driver::majors().contains(&cuda) {
+                return Err(err!(Unavailable, "cuDNN is for CUDA {cuda}, which the driver cannot run: {remedy}"));
+            }
+            // It asks the loader for these two, of its own CUDA, and aborts the process without cuBLASLt.
+            let _ = Nvrtc::wanted(&[cuda]).open();
+            CublasLt::wanted(&[cuda]).open().map_err(|error| error.context("cuDNN needs cuBLASLt"))?;
+            Ok(cudnn)
         });
         Self::allowed()?;
         LIBRARY.as_ref().map_err(Clone::clone)
     }
 
     pub fn allowed() -> Result<()> {
-        if std::env::var_os("GPU_JIT_CUDNN").is_some_and(|value| value == "0") {
-            return Err(err!(Unavailable, "cuDNN is turned off by GPU_JIT_CUDNN=0"));
+        if switch("GPU_JIT_CUDNN") == Some(false) {
+            return Err(err!(Unavailable, "cuDNN is turned off by GPU_JIT_CUDNN"));
         }
         Ok(())
     }
@@ -177,7 +195,16 @@ impl Cudnn {
         // SAFETY: it writes at most that many bytes, and the last stays NUL.
         unsafe { (self.cudnnGetLastErrorString)(message.as_mut_ptr(), message.len() - 1) };
         let message = CStr::from_bytes_until_nul(&message).unwrap_or_default().to_string_lossy();
-        Err(err!(Device, "{function} gave status {status}: {}", message.lines().next().unwrap_or_default()))
+        let kind = match status as u32 {
+            STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED | STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED => {
+                ErrorKind::OutOfMemory
+            }
+            _ => ErrorKind::Device,
+        };
+        Err(Error::new(
+            kind,
+            format!("{function} gave status {status}: {}", message.lines().next().unwrap_or_default()),
+        ))
     }
 
     /// A descriptor with no attributes, for cuDNN to fill.
@@ -188,8 +215,13 @@ impl Cudnn {
         Ok(Descriptor { cudnn: self, handle, parts: Vec::new() })
     }
 
-    /// A finalised descriptor.
+    /// A finalised descriptor, to be a part of others.
     pub fn make(&'static self, kind: u32, attributes: &[(u32, Attribute)]) -> Result<Arc<Descriptor>> {
+        self.describe(kind, attributes).map(Arc::new)
+    }
+
+    /// A finalised descriptor.
+    pub fn describe(&'static self, kind: u32, attributes: &[(u32, Attribute)]) -> Result<Descriptor> {
         let mut descriptor = self.blank(kind)?;
         for (name, attribute) in attributes {
             let handles: Vec<usize>;
@@ -210,7 +242,7 @@ impl Cudnn {
         }
         // SAFETY: the descriptor is live.
         unsafe { call!(self, cudnnBackendFinalize(descriptor.handle)) }?;
-        Ok(Arc::new(descriptor))
+        Ok(descriptor)
     }
 }
 

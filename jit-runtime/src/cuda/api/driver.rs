@@ -50,7 +50,9 @@ functions! {
         cuStreamIsCapturing(usize, *mut u32) -> i32;
         cuStreamBeginCapture_v2(usize, u32) -> i32;
         cuStreamEndCapture(usize, *mut usize) -> i32;
-        cuStreamGetCaptureInfo_v2(usize, *mut u32, *mut u64, *mut usize, *mut *const usize, *mut usize) -> i32;
+        cuStreamGetCaptureInfo_v2(
+            usize, *mut u32, Option<&mut u64>, Option<&mut usize>, Option<&mut *const usize>, Option<&mut usize>
+        ) -> i32;
         cuThreadExchangeStreamCaptureMode(*mut u32) -> i32;
         cuEventCreate(*mut usize, u32) -> i32;
         cuEventDestroy_v2(usize) -> i32;

@@ -24,7 +24,7 @@ impl Wanted<'_> {
     pub fn open(&self) -> Result<&'static Library> {
         let plain = format!("lib{}.so", self.stem);
         let versioned: Vec<_> = self.majors.iter().map(|major| format!("{plain}.{major}")).collect();
-        // The plain name first, as cudarc asks for it, so that both find the same copy.
+        // cudarc asks for the plain name. We search for no file by it: that may be any version, or the driver's stub.
         let mut found = [&plain].into_iter().chain(&versioned).find_map(|name| already_loaded(name));
 
         let listed = std::env::var_os("GPU_JIT_CUDA_PATH").unwrap_or_default();
@@ -32,7 +32,7 @@ impl Wanted<'_> {
         let listed = std::env::split_paths(&listed).filter(|folder| !folder.as_os_str().is_empty());
         let mut refusal = String::new();
         for folder in listed.chain([PathBuf::new(), toolkit.join("lib64")]) {
-            for path in versioned.iter().chain([&plain]).map(|name| folder.join(name)) {
+            for path in versioned.iter().map(|name| folder.join(name)) {
                 if found.is_some() {
                     break;
                 }

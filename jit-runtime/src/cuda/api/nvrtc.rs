@@ -27,10 +27,13 @@ functions! {
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
         static NVRTC: OnceCell<Nvrtc> = OnceCell::new();
+        NVRTC.get_or_try_init(|| Self::bind(&Self::wanted(Driver::majors())))
+    }
+
+    pub(super) fn wanted(majors: &[u32]) -> Wanted<'_> {
         let remedy =
             "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, and list its folder in GPU_JIT_CUDA_PATH";
-        NVRTC
-            .get_or_try_init(|| Self::bind(&Wanted { title: "NVRTC", stem: "nvrtc", majors: Driver::majors(), remedy }))
+        Wanted { title: "NVRTC", stem: "nvrtc", majors, remedy }
     }
 
     pub fn version(&self) -> (i32, i32) {

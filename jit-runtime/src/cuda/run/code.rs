@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::{cublaslt, cudnn};
-use crate::ambient::warn;
+use crate::ambient::warn_once;
 use crate::backend::Frame;
 use crate::cuda::api::driver::{Driver, KernelParams, call, fetch};
 use crate::cuda::spec::{Action, Launch, Need, Spec};
@@ -26,15 +26,18 @@ pub(super) trait Routine: Send + Sync {
     ///
     /// # Safety
     /// As `Loaded::launch`.
-    unsafe fn enqueue(&self, values: &Values, stream: usize) -> Result<bool>;
+    unsafe fn enqueue(&self, values: Values<'_>, stream: usize) -> Result<bool>;
 }
 
 /// What one launch gives one call.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Values {
-    pub addresses: SmallVec<[usize; 16]>,
-    pub scalars: SmallVec<[i64; 8]>,
+#[derive(Clone, Copy, Hash)]
+pub(super) struct Values<'a> {
+    pub addresses: &'a [usize],
+    pub scalars: &'a [i64],
 }
+
+/// Room on the stack for all that a kernel can take, so that no launch allocates.
+type Parameters<T> = SmallVec<[T; 512]>;
 
 enum Ready {
     Kernel(usize, Launch),
@@ -74,13 +77,17 @@ impl Code {
             modules.push(Module(driver, module));
             homes.extend(artifact.functions.iter().map(|name| (name.as_str(), module)));
         }
-        let kernel = |launch: Launch| {
+        // The limit belongs to the function, which calls with different sizes may share.
+        let mut shared_limits = FxHashMap::default();
+        let mut kernel = |launch: Launch| {
             let missing = || err!(Format, "no cubin holds the function {}", launch.function);
             let module = *homes.get(launch.function.as_str()).ok_or_else(missing)?;
             let name = CString::new(launch.function.as_str()).map_err(|_| missing())?;
             // SAFETY: the module is live, and the name is a C string.
             let function = unsafe { fetch!(driver, cuModuleGetFunction(module, name.as_ptr())) }?;
-            if launch.shared_bytes > 0 {
+            let granted = shared_limits.entry(function).or_insert(0);
+            if launch.shared_bytes > *granted {
+                *granted = launch.shared_bytes;
                 let (limit, bytes) = (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as u32, launch.shared_bytes);
                 // SAFETY: the function is live.
                 unsafe { call!(driver, cuFuncSetAttribute(function, limit, bytes.min(i32::MAX as u32) as i32)) }
@@ -88,7 +95,7 @@ impl Code {
             }
             Ok(Ready::Kernel(function, launch))
         };
-        let variants = |call: &Call| {
+        let mut variants = |call: &Call| {
             let spec = Spec::deserialize(&call.spec).map_err(|error| err!(Format, "a bad launch: {error}"))?;
             let mut variants = Vec::new();
             for variant in spec.variants {
@@ -102,7 +109,9 @@ impl Code {
                 };
                 match routine {
                     Ok(routine) => variants.push((variant.needs, Ready::Routine(routine))),
-                    Err(error) => warn(format_args!("generated kernels stand in for a library: {error}")),
+                    Err(error) => {
+                        warn_once(error.to_string(), format_args!("generated kernels stand in for a library: {error}"));
+                    }
                 }
             }
             Ok(Arc::from(variants))
@@ -126,13 +135,14 @@ impl Code {
 
 impl Prepared {
     #[inline]
-    pub fn values(&self, frame: Frame<'_>) -> Result<Values> {
-        let mut values = Values::default();
-        values.addresses.extend(self.buffers.iter().map(|&buffer| frame.addresses[buffer]));
+    pub fn with_values<T>(&self, frame: Frame<'_>, work: impl FnOnce(Values<'_>) -> Result<T>) -> Result<T> {
+        let mut addresses = Parameters::new();
+        addresses.extend(self.buffers.iter().map(|&buffer| frame.addresses[buffer]));
+        let mut scalars = Parameters::new();
         for scalar in &self.scalars {
-            values.scalars.push(scalar.eval(frame.symbols).ok_or_else(|| err!(Limit, "{scalar} overflows"))?);
+            scalars.push(scalar.eval(frame.symbols).ok_or_else(|| err!(Limit, "{scalar} overflows"))?);
         }
-        Ok(values)
+        work(Values { addresses: &addresses, scalars: &scalars })
     }
 
     pub fn uses_library(&self) -> bool {
@@ -144,7 +154,7 @@ impl Prepared {
     /// # Safety
     /// As `Loaded::launch`, with the context current.
     #[inline]
-    pub unsafe fn enqueue(&self, driver: &Driver, values: &Values, stream: usize) -> Result<bool> {
+    pub unsafe fn enqueue(&self, driver: &Driver, values: Values<'_>, stream: usize) -> Result<bool> {
         // SAFETY: the caller's promise, and the variant's needs are met.
         unsafe {
             self.choose(
@@ -166,7 +176,7 @@ impl Prepared {
     #[inline]
     pub fn choose(
         &self,
-        values: &Values,
+        values: Values<'_>,
         routine: impl Fn(&dyn Routine) -> Result<bool>,
         kernel: impl FnOnce(&KernelParams) -> Result<()>,
     ) -> Result<bool> {
@@ -187,7 +197,7 @@ impl Prepared {
             if grid.iter().zip(MAX_GRID).any(|(&size, limit)| size > limit) {
                 return Err(err!(Limit, "{}: a grid of {grid:?} blocks is past CUDA's {MAX_GRID:?}", self.name));
             }
-            let mut arguments: SmallVec<[*mut c_void; 24]> = SmallVec::new();
+            let mut arguments: Parameters<*mut c_void> = Parameters::new();
             arguments.extend(addresses.iter().map(|address| std::ptr::from_ref(address).cast_mut().cast()));
             arguments.extend(scalars.iter().map(|scalar| std::ptr::from_ref(scalar).cast_mut().cast()));
             let params = KernelParams {

@@ -12,22 +12,24 @@ use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+use cudarc::cublaslt::sys::cublasStatus_t::{CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_NOT_SUPPORTED};
 use cudarc::cublaslt::sys::cudaDataType_t::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::code::{Routine, Values};
-use super::context::{Context, lock};
+use super::context::Context;
 use crate::compile::Strided;
 use crate::cuda::api::cublaslt::{Algorithm, CublasLt, Heuristic};
 use crate::cuda::api::driver::{call, fetch};
 use crate::cuda::spec::{Matmul, address};
 use crate::dtype::DType;
 use crate::error::{Result, err};
+use crate::sync::lock;
 
 const MAX_SIZES: usize = 1024;
 
-/// The scalars, and the alignment that every matrix has.
+/// The scalars, if the layouts depend on them, and the alignment that every matrix has.
 type Key = (SmallVec<[i64; 8]>, u32);
 
 struct Loaded {
@@ -35,6 +37,8 @@ struct Loaded {
     library: &'static CublasLt,
     handle: usize,
     matmul: Matmul,
+    /// Whether the layouts are constants, though the offsets may not be.
+    is_static: bool,
     /// `None` where cuBLASLt has no algorithm. The lock also covers the bias's address in a descriptor.
     plans: Mutex<FxHashMap<Key, Option<Plan>>>,
 }
@@ -72,9 +76,11 @@ pub(super) fn load(context: &'static Context, matmul: Matmul) -> Result<Box<dyn 
     let library = CublasLt::get()?;
     // SAFETY: the context is current. Threads may share the handle.
     let handle = *context.cublaslt.get_or_try_init(|| unsafe { fetch!(library, cublasLtCreate()) })?;
-    let loaded = Loaded { context, library, handle, matmul, plans: Mutex::default() };
+    let tensors = [&matmul.a, &matmul.b, &matmul.out].into_iter().chain(&matmul.addend);
+    let is_static = tensors.flat_map(|it| it.shape.iter().chain(&it.strides)).all(|size| size.as_const().is_some());
+    let loaded = Loaded { context, library, handle, matmul, is_static, plans: Mutex::default() };
     let key = (SmallVec::new(), 256);
-    if let Ok(plan) = loaded.plan(&key) {
+    if is_static && let Ok(plan) = loaded.plan(&key) {
         lock(&loaded.plans).insert(key, Some(plan));
     }
     Ok(Box::new(loaded))
@@ -213,7 +219,7 @@ impl Loaded {
 }
 
 impl Routine for Loaded {
-    unsafe fn enqueue(&self, Values { addresses, scalars }: &Values, stream: usize) -> Result<bool> {
+    unsafe fn enqueue(&self, Values { addresses, scalars }: Values<'_>, stream: usize) -> Result<bool> {
         let (library, matmul) = (self.library, &self.matmul);
         let at = |tensor| address(tensor, addresses, scalars);
         let ([Some(b), Some(a), Some(c), Some(d)], Some(bias)) =
@@ -227,7 +233,7 @@ impl Routine for Loaded {
             return Ok(false);
         }
         let mut plans = lock(&self.plans);
-        let key = (scalars.clone(), alignment(a | b | c | d | bias));
+        let key = (if self.is_static { &[] } else { scalars }.into(), alignment(a | b | c | d | bias));
         if plans.len() >= MAX_SIZES && !plans.contains_key(&key) {
             plans.clear();
         }
@@ -241,6 +247,7 @@ impl Routine for Loaded {
         if matmul.bias.is_some() {
             operation.set(library, CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, bias)?;
         }
+        let _relaxed = self.context.relax();
         let (singles, doubles) = ([0_f32, 1.0], [0_f64, 1.0]);
         let scale = |one: bool| match matmul.a.dtype {
             DType::F64 => from_ref(&doubles[usize::from(one)]).cast::<c_void>(),
@@ -249,29 +256,30 @@ impl Routine for Loaded {
         let (alpha, beta, operation) = (scale(true), scale(matmul.addend.is_some()), operation.handle);
         let [b_layout, a_layout, c_layout, d_layout] = layouts.each_ref().map(|layout| layout.handle);
         // SAFETY: the caller's promise for the buffers, which the layouts describe. The scales are read at once.
-        unsafe {
-            call!(
-                library,
-                cublasLtMatmul(
-                    self.handle,
-                    operation,
-                    alpha,
-                    b,
-                    b_layout,
-                    a,
-                    a_layout,
-                    beta,
-                    c,
-                    c_layout,
-                    d,
-                    d_layout,
-                    algorithm,
-                    workspace,
-                    room,
-                    stream
-                )
+        let status = unsafe {
+            (library.cublasLtMatmul)(
+                self.handle,
+                operation,
+                alpha,
+                b,
+                b_layout,
+                a,
+                a_layout,
+                beta,
+                c,
+                c_layout,
+                d,
+                d_layout,
+                algorithm,
+                workspace,
+                room,
+                stream,
             )
-        }?;
-        Ok(true)
+        };
+        // It may refuse even an algorithm that its heuristic gave.
+        if status == CUBLAS_STATUS_NOT_SUPPORTED as i32 || status == CUBLAS_STATUS_ARCH_MISMATCH as i32 {
+            return Ok(false);
+        }
+        library.check("cublasLtMatmul", status).map(|()| true)
     }
 }

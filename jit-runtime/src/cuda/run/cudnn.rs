@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::code::{Routine, Values};
-use super::context::{Context, lock};
+use super::context::Context;
 use super::cudnn_graph::{self, SCALAR_IDS};
 use crate::cuda::api::cudnn::Attribute::{Enum, Ints, Parts, Pointers};
 use crate::cuda::api::cudnn::*;
@@ -16,6 +16,7 @@ use crate::cuda::spec::{CudnnCall, Problem, address};
 use crate::dtype::DType;
 use crate::error::{Result, err};
 use crate::options::Heur;
+use crate::sync::lock;
 
 const MAX_CONFIGS: usize = 64;
 /// The rankings that are kept, so that a model's layers and the loading of a plan share the work.
@@ -26,7 +27,7 @@ const MAX_SIZES: usize = 256;
 type Scalars = SmallVec<[i64; 8]>;
 
 /// The context's handle. Its lock is held for all use of cuDNN.
-pub(in crate::cuda) struct Planner {
+pub(super) struct Planner {
     cudnn: &'static Cudnn,
     handle: usize,
     rankings: Vec<((Problem, Scalars, Heur), Ranking)>,
@@ -42,7 +43,6 @@ struct Ranking {
 #[derive(Clone)]
 pub(in crate::cuda) struct Plan {
     descriptor: Arc<Descriptor>,
-    pub engine: i64,
     pub workspace_bytes: usize,
 }
 
@@ -128,7 +128,7 @@ fn build_plan(cudnn: &'static Cudnn, handle: usize, problem: &Problem, config: D
             (ATTR_EXECUTION_PLAN_HANDLE, Pointers(TYPE_HANDLE, &[handle])),
         ],
     )?;
-    Ok(Plan { engine, workspace_bytes: descriptor.int(ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize, descriptor })
+    Ok(Plan { workspace_bytes: descriptor.int(ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize, descriptor })
 }
 
 struct Loaded {
@@ -164,7 +164,7 @@ impl Loaded {
 }
 
 impl Routine for Loaded {
-    unsafe fn enqueue(&self, Values { addresses, scalars }: &Values, stream: usize) -> Result<bool> {
+    unsafe fn enqueue(&self, Values { addresses, scalars }: Values<'_>, stream: usize) -> Result<bool> {
         let problem = &self.call.problem;
         let (mut ids, mut pointers) = (SmallVec::<[i64; 8]>::new(), SmallVec::<[usize; 8]>::new());
         for (id, tensor) in (1..).zip(problem.tensors()) {
@@ -172,7 +172,7 @@ impl Routine for Loaded {
             ids.push(id);
             pointers.push(at);
         }
-        let key = if problem.is_static() { Scalars::new() } else { scalars.clone() };
+        let key = if problem.is_static() { Scalars::new() } else { scalars.into() };
         let mut plans = lock(&self.plans);
         if plans.len() >= MAX_SIZES && !plans.contains_key(&key) {
             return Ok(false);
@@ -192,7 +192,7 @@ impl Routine for Loaded {
         let workspace = self.call.workspace.map_or(0, |workspace| addresses[workspace.buffer.index()]);
         let Some(planner) = self.context.cudnn.get() else { return Ok(false) };
         let Planner { cudnn, handle, .. } = &*lock(planner);
-        let pack = cudnn.make(
+        let pack = cudnn.describe(
             BACKEND_VARIANT_PACK_DESCRIPTOR,
             &[
                 (ATTR_VARIANT_PACK_UNIQUE_IDS, Ints(&ids)),
@@ -202,10 +202,14 @@ impl Routine for Loaded {
         )?;
         let _relaxed = self.context.relax();
         // SAFETY: the caller's promise for the buffers, which the plan describes. Values are read at once.
-        unsafe {
+        let status = unsafe {
             call!(cudnn, cudnnSetStream(*handle, stream))?;
-            call!(cudnn, cudnnBackendExecute(*handle, plan.descriptor.handle, pack.handle))?;
+            (cudnn.cudnnBackendExecute)(*handle, plan.descriptor.handle, pack.handle)
+        };
+        // Some engines look at the addresses only now.
+        if status / 1000 * 1000 == STATUS_NOT_SUPPORTED as i32 {
+            return Ok(false);
         }
-        Ok(true)
+        cudnn.check("cudnnBackendExecute", status).map(|()| true)
     }
 }

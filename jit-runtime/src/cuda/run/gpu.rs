@@ -5,21 +5,18 @@ use std::ffi::CStr;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 
-use super::context::{Context, Entered, Event, Retired};
+use super::context::Context;
+use super::guards::{Entered, Event};
+use super::release::Retired;
 use crate::backend::{Memory, RawStream};
 use crate::cuda::api::driver::{Driver, call, fetch};
 use crate::error::{Result, err};
-
-/// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
-const PER_THREAD: usize = 2;
 
 /// An upload of up to so many bytes is copied aside, and does not wait for the device.
 const STAGED_BYTES: usize = 1 << 20;
 
 pub(in crate::cuda) struct Gpu {
     pub context: &'static Context,
-    /// Where work goes unless the caller names another stream.
-    pub stream: usize,
     pub name: String,
     /// The compute capability: 90 for 9.0.
     pub arch: u32,
@@ -68,26 +65,28 @@ impl Gpu {
                 }
             }
             let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.into();
-            let context = Context::new(driver, handle, stream.filter(|&stream| stream != PER_THREAD))?;
-            let stream = stream.unwrap_or(context.stream);
-            Ok(Self { context, stream, name, arch: arch as u32, multiprocessors, memory_bytes, has_pool })
+            let context = Context::new(driver, handle, stream)?;
+            Ok(Self { context, name, arch: arch as u32, multiprocessors, memory_bytes, has_pool })
         }
     }
 
     pub fn allocate(&self, bytes: usize, stream: RawStream) -> Result<Box<dyn Memory>> {
+        if bytes > self.memory_bytes {
+            return Err(err!(OutOfMemory, "allocating {bytes} bytes on the GPU, which has {}", self.memory_bytes));
+        }
         Ok(Box::new(self.context.allocate(bytes, stream.0, self.has_pool)?))
     }
 
     /// Enqueues a copy whose host memory would be gone by the time a captured graph ran.
     fn copy(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let copied = self.context.enqueue(self.stream, |capturing| {
+        let copied = self.context.enqueue(self.context.home, |capturing| {
             if capturing {
                 return Err(err!(Argument, "host memory cannot be copied while the device's stream is being captured"));
             }
             let _relaxed = self.context.relax();
             work()
         });
-        copied.map_err(|error| self.context.blame(error))
+        copied.map_err(|error| self.context.suspects.blame(error))
     }
 
     /// # Safety
@@ -100,10 +99,12 @@ impl Gpu {
         let staged = (from.len() <= STAGED_BYTES).then(|| from.to_vec());
         let source = staged.as_deref().unwrap_or(from).as_ptr();
         // SAFETY: the caller's promise for `to`; the source lives until the copy has ended.
-        self.copy(|| unsafe { call!(self.context.driver, cuMemcpyHtoDAsync_v2(to, source, from.len(), self.stream)) })?;
+        self.copy(|| unsafe {
+            call!(self.context.driver, cuMemcpyHtoDAsync_v2(to, source, from.len(), self.context.home))
+        })?;
         match staged {
-            Some(staged) => self.context.retire(Retired::Other(Box::new(staged))),
-            None => self.context.synchronize(self.stream)?,
+            Some(staged) => self.context.retire(Retired::Staged(staged)),
+            None => self.context.synchronize(self.context.home)?,
         }
         Ok(())
     }
@@ -114,9 +115,9 @@ impl Gpu {
         if !to.is_empty() {
             let (driver, bytes, to) = (self.context.driver, to.len(), to.as_mut_ptr());
             // SAFETY: the caller's promise for `from`; `to` is borrowed until the wait below.
-            self.copy(|| unsafe { call!(driver, cuMemcpyDtoHAsync_v2(to, from, bytes, self.stream)) })?;
+            self.copy(|| unsafe { call!(driver, cuMemcpyDtoHAsync_v2(to, from, bytes, self.context.home)) })?;
         }
-        self.context.synchronize(self.stream)
+        self.context.synchronize(self.context.home)
     }
 
     /// # Safety
@@ -126,20 +127,19 @@ impl Gpu {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        let work = |_| unsafe { call!(self.context.driver, cuMemsetD8Async(to, 0, bytes, self.stream)) };
-        self.context.enqueue(self.stream, work)
+        let work = |_| unsafe { call!(self.context.driver, cuMemsetD8Async(to, 0, bytes, self.context.home)) };
+        self.context.enqueue(self.context.home, work)
     }
 
     /// Milliseconds between the start and the end of what `work` enqueues.
     pub fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
         let (driver, _entered) = (self.context.driver, self.context.enter()?);
         let (start, end) = (Event::new(driver, true)?, Event::new(driver, true)?);
-        self.context.synchronize(self.stream)?;
-        start.record(self.stream)?;
+        self.context.synchronize(self.context.home)?;
+        start.record(self.context.home)?;
         work()?;
-        end.record(self.stream).map_err(|error| self.context.blame(error))?;
-        self.context.synchronize(self.stream)?;
-        // SAFETY: both events have passed.
-        unsafe { fetch!(driver, cuEventElapsedTime(start.1, end.1)) }.map(|time: f32| time.into())
+        end.record(self.context.home).map_err(|error| self.context.suspects.blame(error))?;
+        self.context.synchronize(self.context.home)?;
+        end.milliseconds_since(&start).map(f64::from)
     }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::context::{Context, Retired, lock};
+use super::context::Context;
+use super::release::Retired;
 use crate::backend::Memory;
 use crate::cuda::api::driver::{Driver, fetch};
 use crate::error::{ErrorKind, Result};
+use crate::sync::lock;
 
-pub(in crate::cuda) struct Allocation {
+pub(super) struct Allocation {
     context: &'static Context,
     address: usize,
     bytes: usize,
@@ -22,6 +24,10 @@ impl Context {
         let attempt = || {
             self.enqueue(stream, |capturing| {
                 let (pooled, _relaxed) = (has_pool && !capturing, self.relax());
+                if !has_pool && !capturing {
+                    // To allocate there may wait as well.
+                    self.sweep();
+                }
                 // SAFETY: the pointer is to a local, and the stream is live.
                 let address = unsafe {
                     match pooled {
@@ -38,7 +44,7 @@ impl Context {
                 ErrorKind::OutOfMemory if self.synchronize(self.stream).is_ok() => attempt(),
                 _ => Err(error),
             })
-            .map_err(|error| self.blame(error).context(format_args!("allocating {bytes} bytes on the GPU")))?;
+            .map_err(|error| self.suspects.blame(error).context(format_args!("allocating {bytes} bytes on the GPU")))?;
         lock(&self.allocations).insert(allocation.address, Arc::downgrade(&allocation));
         Ok(allocation)
     }
@@ -61,7 +67,7 @@ impl Drop for Allocation {
         lock(&self.context.allocations).remove(&self.address);
         self.context.retire(match self.pooled {
             true => Retired::Pooled(self.address),
-            false => Retired::Other(Box::new(Unpooled(self.context.driver, self.address))),
+            false => Retired::Slow(Box::new(Unpooled(self.context.driver, self.address))),
         });
     }
 }

@@ -6,8 +6,11 @@ mod cublaslt;
 mod cudnn;
 mod cudnn_graph;
 mod gpu;
+mod guards;
 mod memory;
+mod release;
 mod replay;
+mod suspects;
 
 pub(super) use context::Context;
 pub(super) use gpu::Gpu;

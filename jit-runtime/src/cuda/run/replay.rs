@@ -6,18 +6,21 @@
 use std::ffi::CString;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
-use super::code::{Code, Prepared, Values};
-use super::context::{Context, Retired, lock};
+use super::code::{Code, Prepared};
+use super::context::Context;
+use super::release::Retired;
+use super::suspects::Suspect;
+use crate::ambient::switch;
 use crate::backend::{Frame, Loaded};
 use crate::cuda::api::driver::{Driver, call, fetch};
 use crate::cuda::api::nvtx;
 use crate::error::Result;
 use crate::module::{Artifact, Call};
+use crate::sync::lock;
 
 /// Fewer calls than this are as quick to launch one by one.
 const MIN_CALLS: usize = 4;
@@ -29,9 +32,8 @@ const CAPTURE_COST: usize = 8;
 
 pub(in crate::cuda) struct Runner {
     context: &'static Context,
-    name: Arc<str>,
+    suspect: Suspect,
     range_name: CString,
-    noted: AtomicU64,
     code: Arc<Retiring>,
     replays: Mutex<Replays>,
 }
@@ -41,7 +43,7 @@ struct Retiring(&'static Context, Option<Code>);
 
 impl Drop for Retiring {
     fn drop(&mut self) {
-        self.0.retire(Retired::Other(Box::new(self.1.take())));
+        self.0.retire(Retired::Slow(Box::new(self.1.take())));
     }
 }
 
@@ -51,7 +53,7 @@ struct Replays {
     seen: Vec<u64>,
     /// Grows with each launch, and pays for captures, so that sizes that never settle cost little.
     credit: usize,
-    /// Whether a capture has failed.
+    /// Whether graphs are turned off, or a capture has failed.
     given_up: bool,
 }
 
@@ -61,8 +63,15 @@ struct Graph {
     range: Range<usize>,
     graph: usize,
     instance: usize,
-    /// For each call, its values in the instance, and its node if it is one kernel of ours.
-    nodes: Vec<(Values, Option<usize>)>,
+    nodes: Vec<Node>,
+}
+
+/// What the instance holds for one call.
+struct Node {
+    addresses: Vec<usize>,
+    scalars: Vec<i64>,
+    /// The graph's node, if the call is one kernel of ours.
+    kernel: Option<usize>,
 }
 
 impl Drop for Graph {
@@ -85,15 +94,15 @@ impl Runner {
     pub unsafe fn load(context: &'static Context, name: &str, artifacts: &[Artifact], calls: &[Call]) -> Result<Self> {
         let (_entered, _relaxed) = (context.enter()?, context.relax());
         // SAFETY: the caller's promise.
-        let code = unsafe { Code::load(context, artifacts, calls) }.map_err(|error| context.blame(error))?;
+        let code = unsafe { Code::load(context, artifacts, calls) }.map_err(|error| context.suspects.blame(error))?;
+        static ALLOWED: LazyLock<bool> = LazyLock::new(|| switch("GPU_JIT_CUDA_GRAPHS").unwrap_or(true));
         let (graphs, seen) = (Vec::with_capacity(MAX_GRAPHS), Vec::with_capacity(MAX_SEEN));
         Ok(Self {
             context,
-            name: name.into(),
+            suspect: Suspect::new(name),
             range_name: CString::new(name).unwrap_or_default(),
-            noted: AtomicU64::new(0),
             code: Arc::new(Retiring(context, Some(code))),
-            replays: Mutex::new(Replays { graphs, seen, credit: MAX_GRAPHS * CAPTURE_COST, given_up: false }),
+            replays: Mutex::new(Replays { graphs, seen, credit: MAX_GRAPHS * CAPTURE_COST, given_up: !*ALLOWED }),
         })
     }
 
@@ -112,7 +121,10 @@ impl Runner {
         let mut hasher = rustc_hash::FxHasher::default();
         (range, frame.stream).hash(&mut hasher);
         for call in self.calls(range).iter().filter(|call| call.uses_library()) {
-            call.values(frame)?.hash(&mut hasher);
+            call.with_values(frame, |values| {
+                values.hash(&mut hasher);
+                Ok(())
+            })?;
         }
         let key = hasher.finish();
 
@@ -124,7 +136,7 @@ impl Runner {
                 // SAFETY: the caller's promise.
                 let captured = unsafe { self.capture(key, range, frame) };
                 *given_up = captured.is_err();
-                captured.inspect_err(|error| tracing::debug!(plan = &*self.name, %error, "no CUDA graph")).ok()
+                captured.inspect_err(|error| tracing::debug!(plan = &*self.suspect.0, %error, "no CUDA graph")).ok()
             }
             None => {
                 seen.truncate(MAX_SEEN - 1);
@@ -144,18 +156,22 @@ impl Runner {
 
     /// Gives the instance this launch's values, if it can take them. Earlier launches keep theirs.
     fn patch(&self, graph: &mut Graph, frame: Frame<'_>) -> Result<bool> {
-        for (call, (held, node)) in self.calls(&graph.range).iter().zip(&mut graph.nodes) {
-            let values = call.values(frame)?;
-            if values != *held {
-                let Some(node) = *node else { return Ok(false) };
-                // SAFETY: the node is of the graph that the instance was made from.
-                let set = |kernel: &_| unsafe {
-                    call!(graph.driver, cuGraphExecKernelNodeSetParams(graph.instance, node, kernel))
-                };
-                if !call.choose(&values, |_| Ok(false), set).unwrap_or(false) {
-                    return Ok(false);
+        for (call, node) in self.calls(&graph.range).iter().zip(&mut graph.nodes) {
+            let taken = call.with_values(frame, |values| {
+                if values.addresses == node.addresses && values.scalars == node.scalars {
+                    return Ok(true);
                 }
-                *held = values;
+                node.addresses.copy_from_slice(values.addresses);
+                node.scalars.copy_from_slice(values.scalars);
+                let Some(kernel) = node.kernel else { return Ok(false) };
+                // SAFETY: the node is of the graph that the instance was made from.
+                let set = |launch: &_| unsafe {
+                    call!(graph.driver, cuGraphExecKernelNodeSetParams(graph.instance, kernel, launch))
+                };
+                Ok(call.choose(values, |_| Ok(false), set).unwrap_or(false))
+            })?;
+            if !taken {
+                return Ok(false);
             }
         }
         Ok(true)
@@ -169,16 +185,32 @@ impl Runner {
         unsafe {
             call!(driver, cuStreamBeginCapture_v2(*stream, CU_STREAM_CAPTURE_MODE_RELAXED as u32))?;
             let recorded = self.calls(range).iter().try_for_each(|call| {
-                let values = call.values(frame)?;
-                let ours = call.enqueue(driver, &values, *stream)? && !call.uses_library();
-                graph.nodes.push((values, if ours { self.context.capture_info(*stream)?.1 } else { None }));
-                Ok(())
+                call.with_values(frame, |values| {
+                    let ours = call.enqueue(driver, values, *stream)? && !call.uses_library();
+                    let kernel = if ours { last_node(driver, *stream)? } else { None };
+                    graph.nodes.push(Node {
+                        addresses: values.addresses.into(),
+                        scalars: values.scalars.into(),
+                        kernel,
+                    });
+                    Ok(())
+                })
             });
             let ended = call!(driver, cuStreamEndCapture(*stream, &mut graph.graph));
             recorded.and(ended)?;
             graph.instance = fetch!(driver, cuGraphInstantiateWithFlags(graph.graph, 0))?;
         }
         Ok(graph)
+    }
+}
+
+/// The last node of the capture on `stream`, if there is just one.
+fn last_node(driver: &Driver, stream: usize) -> Result<Option<usize>> {
+    let (mut status, mut nodes, mut count) = (0, std::ptr::null(), 0);
+    // SAFETY: the driver's array is valid until the next call on the stream.
+    unsafe {
+        call!(driver, cuStreamGetCaptureInfo_v2(stream, &mut status, None, None, Some(&mut nodes), Some(&mut count)))?;
+        Ok((count == 1).then(|| *nodes))
     }
 }
 
@@ -194,12 +226,13 @@ impl Loaded for Runner {
             } else if range.len() >= MIN_CALLS && unsafe { self.replay(&range, frame) }? {
                 return Ok(());
             }
-            // SAFETY: the caller's promise.
-            let enqueue = |call: &Prepared| unsafe { call.enqueue(context.driver, &call.values(frame)?, stream) };
-            self.calls(&range).iter().try_for_each(|call| enqueue(call).map(drop))
+            self.calls(&range).iter().try_for_each(|call| {
+                // SAFETY: the caller's promise.
+                call.with_values(frame, |values| unsafe { call.enqueue(context.driver, values, stream) }).map(drop)
+            })
         });
-        context.note(&self.name, &self.noted);
-        launched.map_err(|error| context.blame(error))
+        context.suspects.note(&self.suspect);
+        launched.map_err(|error| context.suspects.blame(error))
     }
 }
 
