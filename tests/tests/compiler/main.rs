@@ -4,6 +4,7 @@ mod accuracy;
 mod files;
 mod fusion;
 mod numbers;
+mod products;
 mod random;
 mod reruns;
 mod safety;

@@ -81,3 +81,15 @@ APART void winograd_out(f32 *sums, i64 plane, i64 filters) {
     EACH_TILE(1, 2) st_f32(p + v * plane, t[0][v] + t[1][v] + t[2][v], W), st_f32(p + (2 + v) * plane, t[1][v] - t[2][v] - t[3][v], W);
   }
 }
+
+/* One pixel of `n` filters by the plain sum. Winograd's differences turn an infinity into NaN, so a
+   result that is not finite is computed again. `steps` are the filters' strides. */
+APART vf32 winograd_again(const f32 *image, i64 line, i64 pixel, const f32 *taps, const i64 *steps, i64 channels, i64 n) {
+  f32 sums[W] = {0};
+  for (i64 l = 0; l < n; l++)
+    for (i64 at = 0; at < 9 * channels; at++) {
+      const i64 c = at / 9, r = at / 3 % 3, s = at % 3;
+      sums[l] += image[r * line + s * pixel + c] * taps[l * steps[0] + c * steps[1] + r * steps[2] + s * steps[3]];
+    }
+  return ld_f32(sums, W);
+}

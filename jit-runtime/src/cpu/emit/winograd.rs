@@ -62,6 +62,9 @@ impl Emitter<'_> {
         let [count_c, down, across, bottom, right, offset] = sizes.map(|size| w.c.size(size));
         let [image, line, pixel] = [0, 2, 3].map(|axis| w.c.size(&x.strides[axis]));
         let (images, panels) = (w.c.buffer(x.buffer, DType::F32, false), w.c.buffer(moved, DType::F32, false));
+        let (taps, first_tap) = (w.c.buffer(operands.w.buffer, DType::F32, false), w.c.size(&operands.w.offset));
+        let steps: Vec<_> = operands.w.strides.iter().map(|stride| w.c.size(stride)).collect();
+        w.c.line(format_args!("const i64 steps[] = {{{}}};", steps.join(", ")));
         w.c.line(format_args!("i64 rows[{height}], ready = -1;"));
         w.c.line(format_args!("for (i64 r = 0; r < {height}; r++) rows[r] = r * {channels};"));
         let place = format!(
@@ -100,10 +103,15 @@ impl Emitter<'_> {
                     w.block("for (i64 i2 = left; i2 < left + width; i2 += W)", |w| {
                         let live = if filters % lanes == 0 { Live::All } else { Live::Some };
                         w.c.line("const i64 n = imin(left + width - i2, W);");
-                        w.declare(
-                            dot,
-                            format_args!("ld_f32(sums + corner * {} + r * {width} + i2 - left, W)", planes[1]),
-                        );
+                        w.c.line(format_args!(
+                            "vf32 sum = ld_f32(sums + corner * {} + r * {width} + i2 - left, W);",
+                            planes[1]
+                        ));
+                        w.c.line(format_args!(
+                            "if (!all(sum - sum == 0)) sum = winograd_again({images} + {offset} + i0 * {image} + i3 * {line} \
+                             + i4 * {pixel}, {line}, {pixel}, {taps} + {first_tap} + i2 * steps[0], steps, {channels}, n);"
+                        ));
+                        w.declare(dot, "sum");
                         w.compute(&vals, !0, live);
                         kernel.stores.iter().for_each(|store| w.store(store, live));
                     });
