@@ -53,6 +53,7 @@ impl Device {
     /// The GPU of a cudarc stream, with all its work in that context and on that stream, so that it is in
     /// order with the caller's own. A GPU is one device in a process, and keeps the stream for good: call
     /// this before anything else opens it. Later, [`Device::cuda`] gives the same device.
+    #[cfg(feature = "cudarc")]
     pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
         let device = Self::open_gpu(stream.context().ordinal(), Some(stream))?;
         if device.backend().stream().0 != stream.cu_stream() as usize {

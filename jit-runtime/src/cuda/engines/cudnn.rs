@@ -47,7 +47,13 @@ struct Place {
 
 /// Starts the call with cuDNN. Making a plan can take a second, so it is made now only if it is
 /// about to be used: to be timed, or as the first that any mode offers.
-fn add(request: Request, call: &mut CallBuilder, problem: Problem, place: Place, recipe: &mut Recipe) -> Result<(), String> {
+fn add(
+    request: Request,
+    call: &mut CallBuilder,
+    problem: Problem,
+    place: Place,
+    recipe: &mut Recipe,
+) -> Result<(), String> {
     let (Request { mode, options, target, .. }, Place { rank, leads }) = (request, place);
     let mut bytes = BLIND_WORKSPACE_BYTES;
     if let Some(context) = target.context.filter(|_| problem.is_static()) {
@@ -101,7 +107,9 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
     if let Some((out, addends, relu)) = &whole {
         let bare = addends.is_empty() && !relu;
         let what = if bare { "convolution" } else { "fused convolution" };
-        candidates = offers(request, what, |rank, recipe| write(kernel, out, addends, *relu, Place { rank, leads: true }, recipe));
+        candidates = offers(request, what, |rank, recipe| {
+            write(kernel, out, addends, *relu, Place { rank, leads: true }, recipe)
+        });
         if bare || (candidates[0].recipe.is_ok() && request.mode == Heur::A) {
             return candidates;
         }
