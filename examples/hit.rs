@@ -50,10 +50,10 @@ type Call = Box<dyn FnMut() -> gpu_jit::Result<()>>;
 
 /// Each with its targets.
 const CASES: [(&str, &str); 4] = [
-    ("3 tensors", "300 instructions, no allocation, two threads within 1.3x"),
+    ("3 tensors", "hit of 300 instructions, no allocation, two threads within 1.3x"),
     ("3 tensors, dynamic", ""),
     ("3 tensors, run", "1,000 ns"),
-    ("300 weights, run", "15,000 instructions, no allocation"),
+    ("300 weights, run", "hit of 15,000 instructions, no allocation"),
 ];
 
 /// A call of one case, with tensors of its own, whose next run is a hit.
@@ -87,10 +87,12 @@ fn counted(call: &mut Call) -> gpu_jit::Result<()> {
     (0..CALLS).try_for_each(|_| call())
 }
 
-fn instructions(case: usize) -> Result<u64> {
+/// Those of a whole call, or without the function that checks the tensors, allocates the results and executes.
+fn instructions(case: usize, whole: bool) -> Result<u64> {
     let file = tempfile::NamedTempFile::new()?;
     let mut valgrind = Command::new("valgrind");
     valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=hit::counted"]);
+    valgrind.args((!whole).then_some("--toggle-collect=gpu_jit::cache::run::execute"));
     valgrind.arg(format!("--callgrind-out-file={}", file.path().display()));
     let status = valgrind.arg(env::current_exe()?).arg(case.to_string()).status().context("cannot run valgrind")?;
     ensure!(status.success(), "valgrind ended with {status}");
@@ -125,15 +127,15 @@ fn main() -> Result<()> {
         return Ok(counted(&mut warm(case.parse()?)?)?);
     }
     println!("{}", Device::cpu().describe());
-    println!("{:<20}{:>13}{:>13}{:>9}{:>13}  target", "", "instructions", "allocations", "ns", "two threads");
+    println!("{:<20}{:>7}{:>12}{:>13}{:>7}{:>13}  target", "", "hit", "whole call", "allocations", "ns", "two threads");
     for (case, (name, target)) in CASES.into_iter().enumerate() {
         let (mut call, mut result) = (warm(case)?, Ok(()));
         let allocations = allocation_counter::measure(|| result = counted(&mut call)).count_total as f64 / f64::from(CALLS);
         result?;
         let (one, two) = (nanoseconds(case, 1)?, nanoseconds(case, 2)?);
-        let count = instructions(case).inspect_err(|error| eprintln!("no count of instructions: {error:#}"));
-        let count = count.map_or("-".into(), |count| count.to_string());
-        println!("{name:<20}{count:>13}{allocations:>13}{one:>9.0}{:>12.2}x  {target}", two / one);
+        let count = |whole| instructions(case, whole).inspect_err(|error| eprintln!("{error:#}"));
+        let [hit, whole] = [false, true].map(|whole| count(whole).map_or("-".into(), |count| count.to_string()));
+        println!("{name:<20}{hit:>7}{whole:>12}{allocations:>13}{one:>7.0}{:>12.2}x  {target}", two / one);
     }
     Ok(())
 }

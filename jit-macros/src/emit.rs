@@ -48,12 +48,17 @@ fn signature(function: &Function) -> Signature {
         }
     }
     if function.builds_plan {
-        let (krate, output) = (function.settings.krate(), function.output());
-        signature.output = match &function.settings.run {
-            None => parse_quote!(-> #krate::Planned<#output>),
-            Some(None) => parse_quote!(-> #krate::Computed<#output>),
-            Some(Some(tensor)) => parse_quote!(-> #krate::Computed<#output, #tensor>),
+        let output = function.output().into_token_stream();
+        let (alias, tensor) = match &function.settings.run {
+            None => (quote!(Planned), None),
+            Some(tensor) => (quote!(Computed), tensor.as_ref().map(|tensor| quote!(, #tensor))),
         };
+        // It starts and ends where the user's type does, so that is blamed if it is wrong, and only once.
+        let mut path: Vec<_> = function.settings.krate().into_token_stream().into_iter().collect();
+        let start = output.clone().into_iter().next().span();
+        path.iter_mut().filter(|token| token.to_string() != "$crate").for_each(|token| token.set_span(start));
+        let end = quote_spanned!(output.clone().into_iter().last().span()=> >);
+        signature.output = parse_quote!(-> #(#path)*::#alias<#output #tensor #end);
     }
     signature
 }
@@ -61,8 +66,9 @@ fn signature(function: &Function) -> Signature {
 fn body(function: &Function, krate: &Path) -> TokenStream {
     let (call, key, result) = (local("call"), local("key"), local("result"));
     let (output, statements) = (function.output(), &function.item.block.stmts);
+    let policy = quote_spanned!(output.span()=> Returning::<#output>::NEW.policy());
     let start = match &function.settings.run {
-        _ if !function.builds_plan => quote!(value(|| (), Returning::<#output>::NEW.policy())),
+        _ if !function.builds_plan => quote!(value(|| (), #policy)),
         None => quote!(plan::<#output, _>(|| ())),
         Some(None) => quote!(run::<#output, #krate::Tensor, _>(|| ())),
         Some(Some(tensor)) => quote!(run::<#output, #tensor, _>(|| ())),
@@ -131,4 +137,23 @@ fn walk(function: &Function, krate: &Path) -> TokenStream {
 pub fn part(krate: &Path, name: &str, borrow: TokenStream, key: TokenStream, span: Span) -> TokenStream {
     let write = Ident::new("write", span);
     quote!(#krate::__private::Part(#borrow).#write(#name, #key);)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `cargo expand` prints with `prettyplease` too.
+    #[test]
+    fn the_manual_shows_the_real_expansion() {
+        let manual = std::fs::read_to_string("../docs/attribute.md").unwrap();
+        let section = manual.split_once("## The expansion").unwrap().1;
+        let mut blocks = section.split("```rust\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
+        let mut function: ItemFn = syn::parse_str(blocks.next().unwrap()).unwrap();
+        let arguments = function.attrs.remove(0).parse_args().unwrap();
+        let expanded = attribute(Macro::Jit, arguments, function.into_token_stream());
+        let expanded = prettyplease::unparse(&syn::parse2(expanded).unwrap());
+        assert!(blocks.next() == Some(&expanded), "docs/attribute.md should show:\n{expanded}");
+        assert!(expanded.lines().count() <= 50);
+    }
 }

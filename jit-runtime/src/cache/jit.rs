@@ -1,7 +1,6 @@
 //! A call of a `#[gpu_jit]` function: the lookup, and on a miss the trace and the build.
 
 use std::any::Any;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::function::{Call, Function};
@@ -46,11 +45,6 @@ impl<V: Returns + 'static> Compiled<V> {
     pub fn of(shared: &Shared) -> &Self {
         let any: &dyn Any = &**shared;
         any.downcast_ref().expect("the key holds the instantiation, which has one result type")
-    }
-
-    #[inline]
-    fn planned(&self) -> (Plan, V::With<Uid>) {
-        (self.plan.clone(), arranged(&self.wiring.values, &self.wiring.uids))
     }
 }
 
@@ -108,50 +102,59 @@ impl Call {
     }
 }
 
-/// A call without `run`.
-pub struct PlanCall<R>(Call, PhantomData<R>);
+/// A call without `run`, whose body returns `R` and whose wrapper returns `O`. All that needs a bound on `R`
+/// is behind a pointer, so that a wrong result type is one compile error, and not one for each method.
+pub struct PlanCall<R, O> {
+    call: Call,
+    found: fn(&Shared) -> O,
+    offer: fn(&mut Call, Body<R>) -> Option<O>,
+}
 
 impl Function {
     /// Starts a call that gives a plan.
     #[inline]
-    pub fn plan<R, Marker>(&'static self, _: Marker) -> PlanCall<R> {
-        PlanCall(self.call::<Marker>(), PhantomData)
+    pub fn plan<R: Outcome, Marker>(&'static self, _: Marker) -> PlanCall<R, Planned<R>> {
+        PlanCall { call: self.call::<Marker>(), found: found::<R>, offer: offer::<R> }
     }
 }
 
-impl<R: Outcome> PlanCall<R> {
+fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
+    let Compiled { plan, wiring } = Compiled::<R::Values>::of(shared);
+    Ok((plan.clone(), arranged(&wiring.values, &wiring.uids)))
+}
+
+#[cold]
+fn offer<R: Outcome>(call: &mut Call, body: Body<R>) -> Option<Planned<R>> {
+    let described = call.described.take()?.map_err(R::Error::from);
+    Some(described.and_then(|described| found::<R>(&call.compiled(&described, false, body)?)))
+}
+
+impl<R, O> PlanCall<R, O> {
     /// Starts a walk.
     #[inline(always)]
     pub fn key<'a>(&self) -> Walk<'a> {
-        self.0.key()
+        self.call.key()
     }
 
     /// Ends the walk, and the call if it is a hit.
     #[inline(always)]
-    pub fn find(&mut self, walk: Walk<'_>) -> Option<Planned<R>> {
-        if !self.0.missed
-            && let Some(found) = self.0.store.get(&walk.key, |shared| Compiled::<R::Values>::of(shared).planned())
+    pub fn find(&mut self, walk: Walk<'_>) -> Option<O> {
+        if !self.call.missed
+            && let found @ Some(_) = self.call.store.get(&walk.key, self.found)
         {
-            return Some(Ok(found));
+            return found;
         }
-        self.0.miss(walk);
+        self.call.miss(walk);
         None
     }
 
     /// Offers a body that takes `g`.
-    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<Planned<R>> {
-        self.offer(&with_graph(body))
+    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<O> {
+        (self.offer)(&mut self.call, &with_graph(body))
     }
 
     /// Offers a body that makes its own graph.
-    pub fn build(&mut self, body: impl Fn() -> R) -> Option<Planned<R>> {
-        self.offer(&|_| (None, body()))
-    }
-
-    #[cold]
-    fn offer(&mut self, body: Body<R>) -> Option<Planned<R>> {
-        let described = self.0.described.take()?.map_err(R::Error::from);
-        let shared = described.and_then(|described| self.0.compiled(&described, false, body));
-        Some(shared.map(|shared| Compiled::<R::Values>::of(&shared).planned()))
+    pub fn build(&mut self, body: impl Fn() -> R) -> Option<O> {
+        (self.offer)(&mut self.call, &|_| (None, body()))
     }
 }

@@ -1,7 +1,6 @@
 //! A call with `run`: the walk that wrote the key also binds the plan.
 
 use std::any::{Any, type_name};
-use std::marker::PhantomData;
 
 use smallvec::SmallVec;
 
@@ -18,23 +17,37 @@ use crate::tensor::{Tensor, TensorDesc, TensorRef, lock_all};
 use crate::trace::inputs::{Feeds, ForeignTensor};
 use crate::trace::{Graph, Returns};
 
-/// A call with `run = T`.
-pub struct RunCall<R, T> {
+/// A call with `run`, whose body returns `R` and whose wrapper returns `O`. It has pointers for the reason that
+/// `PlanCall` has.
+pub struct RunCall<R, O> {
     call: Call,
-    /// The entry that a miss found or built, and its key.
-    built: Option<Box<(Shared, Described)>>,
-    types: PhantomData<(R, T)>,
+    built: Option<Built>,
+    finish: fn(Result<Shared>, &mut KeyWriter<'_>) -> O,
+    compile: fn(&Call, Result<Described>, Body<R>) -> Result<Built, O>,
 }
+
+/// The entry that a miss found or built, and its key.
+type Built = Box<(Shared, Described)>;
 
 impl Function {
     /// Starts a call that gives tensors.
     #[inline]
-    pub fn run<R, T, Marker>(&'static self, _: Marker) -> RunCall<R, T> {
-        RunCall { call: self.call::<Marker>(), built: None, types: PhantomData }
+    pub fn run<R: Outcome, T: Output, Marker>(&'static self, _: Marker) -> RunCall<R, Computed<R, T>> {
+        RunCall { call: self.call::<Marker>(), built: None, finish: finish::<R, T>, compile: compile::<R, T> }
     }
 }
 
-impl<R: Outcome, T: Output> RunCall<R, T> {
+fn finish<R: Outcome, T: Output>(found: Result<Shared>, walk: &mut KeyWriter<'_>) -> Computed<R, T> {
+    Ok(execute::<R::Values, T>(Compiled::of(&found?), walk)?)
+}
+
+#[cold]
+fn compile<R: Outcome, T>(call: &Call, described: Result<Described>, body: Body<R>) -> Result<Built, Computed<R, T>> {
+    let described = described.map_err(|error| Err(error.into()))?;
+    Ok(Box::new((call.compiled(&described, true, body).map_err(Err)?, described)))
+}
+
+impl<R, O> RunCall<R, O> {
     /// Starts a walk.
     #[inline(always)]
     pub fn key<'a>(&self) -> Walk<'a> {
@@ -43,7 +56,7 @@ impl<R: Outcome, T: Output> RunCall<R, T> {
 
     /// Ends the walk, and the call if there is a plan to execute.
     #[inline(always)]
-    pub fn find(&mut self, mut walk: Walk<'_>) -> Option<Computed<R, T>> {
+    pub fn find(&mut self, mut walk: Walk<'_>) -> Option<O> {
         walk.write_aliases();
         let found = if self.call.missed {
             self.just_built(&walk)
@@ -54,7 +67,7 @@ impl<R: Outcome, T: Output> RunCall<R, T> {
             self.call.miss(walk);
             return None;
         };
-        Some(found.and_then(|shared| execute::<R::Values, T>(Compiled::of(&shared), &mut walk)).map_err(R::Error::from))
+        Some((self.finish)(found, &mut walk))
     }
 
     #[cold]
@@ -66,20 +79,19 @@ impl<R: Outcome, T: Output> RunCall<R, T> {
     }
 
     /// Offers a body that takes `g`.
-    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<Computed<R, T>> {
+    pub fn trace(&mut self, body: impl Fn(&Graph) -> R) -> Option<O> {
         self.offer(&with_graph(body))
     }
 
     /// Offers a body that makes its own graph.
-    pub fn build(&mut self, body: impl Fn() -> R) -> Option<Computed<R, T>> {
+    pub fn build(&mut self, body: impl Fn() -> R) -> Option<O> {
         self.offer(&|_| (None, body()))
     }
 
     #[cold]
-    fn offer(&mut self, body: Body<R>) -> Option<Computed<R, T>> {
-        let described = self.call.described.take()?.map_err(R::Error::from);
-        let built = described.and_then(|described| Ok((self.call.compiled(&described, true, body)?, described)));
-        built.map(|built| self.built = Some(Box::new(built))).err().map(Err)
+    fn offer(&mut self, body: Body<R>) -> Option<O> {
+        let described = *self.call.described.take()?;
+        (self.compile)(&self.call, described, body).map(|built| self.built = Some(built)).err()
     }
 }
 

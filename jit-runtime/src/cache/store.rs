@@ -43,6 +43,8 @@ struct Shard(Mutex<Front>);
 #[derive(Default)]
 struct Front {
     values: FxHashMap<Arc<Key>, Shared>,
+    /// The last to join `values`. It is tried first, which needs no hash.
+    newest: Option<(Arc<Key>, Shared)>,
     hits: u64,
 }
 
@@ -100,7 +102,8 @@ impl Store {
     pub fn get<R>(&self, key: &Key, read: impl FnOnce(&Shared) -> R) -> Option<R> {
         let mut guard = self.front();
         let front = &mut *guard;
-        if let Some(value) = front.values.get(key) {
+        let newest = front.newest.as_ref().filter(|newest| *newest.0 == *key);
+        if let Some(value) = newest.map(|newest| &newest.1).or_else(|| front.values.get(key)) {
             front.hits += 1;
             return Some(read(value));
         }
@@ -112,7 +115,9 @@ impl Store {
     fn copy_to_shard(&self, key: &Key) -> Option<Shared> {
         let mut state = lock(&self.state);
         let (key, entry) = state.entries.get_key_value(key)?;
-        let value = self.front().values.entry(key.clone()).or_insert_with(|| entry.value.clone().for_shard()).clone();
+        let mut front = self.front();
+        let value = front.values.entry(key.clone()).or_insert_with(|| entry.value.clone().for_shard()).clone();
+        front.newest = Some((key.clone(), value.clone()));
         state.counts.hits += 1;
         Some(value)
     }
@@ -203,7 +208,9 @@ impl Store {
     fn remove(&self, state: &mut State, key: &Key, removed: &mut Vec<Entry>) {
         removed.extend(state.entries.remove(key));
         for shard in &self.shards {
-            lock(&shard.0).values.remove(key);
+            let mut front = lock(&shard.0);
+            front.values.remove(key);
+            front.newest.take_if(|newest| *newest.0 == *key);
         }
     }
 

@@ -184,7 +184,8 @@ impl<'a> KeyWriter<'a> {
             write(key);
             key.notes.iter_mut().for_each(|notes| notes.leave(length));
         }
-        if self.notes.is_none() { write(self) } else { noted(self, step, write) }
+        // Most parts test `plain` next, so asking it first saves them a test.
+        if self.plain || self.notes.is_none() { write(self) } else { noted(self, step, write) }
     }
 
     /// Records, for people, one fact that was just written.

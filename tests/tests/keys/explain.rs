@@ -1,14 +1,13 @@
 //! What a miss says about itself.
 
-use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use gpu_jit::prelude::*;
-use gpu_jit_tests::{cpu, setting};
+use gpu_jit_tests::cpu;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-use crate::{counting, traced, traces};
+use crate::{alone, counting, traced, traces};
 
 struct Listener(Arc<Mutex<Vec<String>>>);
 
@@ -32,18 +31,6 @@ impl Subscriber for Listener {
     fn record_follows_from(&self, _: &Id, _: &Id) {}
     fn enter(&self, _: &Id) {}
     fn exit(&self, _: &Id) {}
-}
-
-/// Runs a test again, alone in a process, and gives what it printed. It is `None` in that process.
-fn alone(test: &str, variables: &[&str]) -> Option<String> {
-    (!setting("GPU_JIT_TEST_JOB", false)).then(|| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", test, "--nocapture"]).env("GPU_JIT_TEST_JOB", "true");
-        let output = command.envs(variables.iter().map(|name| (name, "1"))).output().unwrap();
-        let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(out.contains("1 passed"), "{out}{errors}");
-        errors
-    })
 }
 
 /// The events of `work` that have `word`.

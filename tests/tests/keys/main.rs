@@ -17,8 +17,10 @@ mod types;
 
 use std::cell::Cell;
 use std::fmt::Display;
+use std::process::Command;
 
 use gpu_jit::{Device, Tensor};
+use gpu_jit_tests::setting;
 
 thread_local!(static TRACED: Cell<usize> = const { Cell::new(0) });
 
@@ -55,4 +57,16 @@ fn read(result: gpu_jit::Result<Tensor>) -> Vec<f32> {
 fn refused<T>(result: Result<T, impl Display>, words: &[&str]) {
     let Err(message) = result.map_err(|error| error.to_string()) else { panic!("no error about {words:?}") };
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}
+
+/// Runs a test again, alone in a process, and gives what it printed. It is `None` in that process.
+fn alone(test: &str, variables: &[&str]) -> Option<String> {
+    (!setting("GPU_JIT_TEST_JOB", false)).then(|| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", test, "--nocapture"]).env("GPU_JIT_TEST_JOB", "true");
+        let output = command.envs(variables.iter().map(|name| (name, "1"))).output().unwrap();
+        let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(out.contains("1 passed"), "{out}{errors}");
+        errors
+    })
 }

@@ -88,7 +88,7 @@ fn a_cached_plan_gives_the_result_of_a_fresh_build() {
     for device in devices() {
         // A compiler takes a hundred times as long as the interpreter, and the keys are the same.
         let calls = setting("GPU_JIT_TEST_CALLS", 600) / if device == Device::interpreter() { 1 } else { 30 };
-        let mut rng = Rng::with_seed(setting("GPU_JIT_TEST_SEED", 1));
+        let mut rng = Rng::with_seed(setting("GPU_JIT_TEST_SEED", 0));
         let (mut past, mut results) = (vec![Genes::default()], HashSet::new());
         for number in 0..calls {
             // Most calls repeat an earlier one or differ from it in one choice, where a key is most easily wrong.

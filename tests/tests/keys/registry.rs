@@ -4,7 +4,7 @@ use gpu_jit::cache::{self, Cache};
 use gpu_jit::prelude::*;
 use gpu_jit_tests::cpu;
 
-use crate::{counting, refused, traced, traces};
+use crate::{alone, counting, refused, traced, traces};
 
 #[test]
 fn a_cached_function_keeps_values_and_no_errors() {
@@ -63,4 +63,19 @@ fn the_cache_is_a_bounded_map_that_is_listed_while_it_lives() {
     assert!(squares.is_empty() && squares.get(&1).is_none());
     drop(squares);
     assert!(cache::find("squares").is_none());
+}
+
+#[test]
+fn every_cache_is_cleared_at_once() {
+    #[graph_cache]
+    fn same(n: u8) -> u8 {
+        traced();
+        n
+    }
+    if alone("registry::every_cache_is_cleared_at_once", &[]).is_none() {
+        let own = Cache::new("own", 1);
+        own.insert(&1, same(1)).unwrap();
+        cache::clear_all();
+        assert_eq!((own.get(&1), same(1), traces()), (None, 1, 2));
+    }
 }
