@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -97,10 +97,17 @@ impl Build {
         })
     }
 
-    /// The first call of each name, and what it takes.
+    /// The first call of each function, and what it takes. A routine that is not generated is another
+    /// function for each way that it is set up: `gemm`, `gemm.1`.
     pub fn functions<'a>(&'a self, signature: &'a Signature) -> impl Iterator<Item = (usize, Prototype)> + 'a {
-        let mut names = FxHashSet::default();
-        self.calls.iter().enumerate().filter(move |(_, call)| names.insert(&call.name)).map(|(at, call)| {
+        let generated: FxHashSet<_> = self.artifacts.iter().flat_map(|artifact| &artifact.functions).collect();
+        let (mut seen, mut counts) = (FxHashSet::default(), FxHashMap::<_, usize>::default());
+        let is_new = move |&(_, call): &(usize, &'a Call)| {
+            seen.insert((&call.name, (!generated.contains(&call.name)).then_some(&call.spec)))
+        };
+        self.calls.iter().enumerate().filter(is_new).map(move |(at, call)| {
+            let earlier = *counts.entry(&call.name).and_modify(|count| *count += 1).or_default();
+            let name = if earlier == 0 { call.name.clone() } else { format!("{}.{earlier}", call.name) };
             let tensors = call.buffers().into_iter().map(|(buffer, writes)| {
                 let buffer = &self.buffers[buffer];
                 Formal::Tensor { dtype: buffer.dtype, elements: buffer.elements.clone(), writes }
@@ -109,7 +116,7 @@ impl Build {
                 Symbol::Scalar { dtype, .. } => Formal::Scalar { name: format!("s{at}"), dtype: *dtype },
                 _ => Formal::Scalar { name: format!("s{at}"), dtype: DType::I64 },
             });
-            (at, Prototype { name: call.name.clone(), parameters: tensors.chain(scalars).collect(), returns: "void" })
+            (at, Prototype { name, parameters: tensors.chain(scalars).collect(), returns: "void" })
         })
     }
 }

@@ -47,6 +47,9 @@ pub(super) struct Built {
     pub clean: bool,
 }
 
+/// Compiled code, and on a device its calls.
+type Realised = (Vec<Artifact>, Option<Box<dyn Loaded>>);
+
 impl Order<'_> {
     pub fn build(self) -> Result<Built> {
         let ir = self.ir.specialized(self.compiler.target().starts_with("sm_"));
@@ -56,9 +59,11 @@ impl Order<'_> {
         if let Some(backend) = self.backend.filter(|_| self.options.autotune) {
             clean = tune::time_candidates(self, backend, &mut kinds);
         }
-        let mut proven = BTreeSet::new();
+        let (mut proven, mut missing) = (BTreeSet::new(), None);
         loop {
-            let (mut build, sources) = self.assemble(&program, &kinds, &instances)?;
+            // Where a step is left with no engine for want of a compiler or a library, that want is the cause.
+            let (mut build, sources) =
+                self.assemble(&program, &kinds, &instances).map_err(|error| missing.take().unwrap_or(error))?;
             debug_assert!(
                 build.verify(self.ir).is_ok(),
                 "an engine broke the rules of `Home`: {:?}",
@@ -88,11 +93,12 @@ impl Order<'_> {
                 return Err(failure);
             }
             clean = false;
+            missing = Some(failure).filter(|failure| failure.kind() == ErrorKind::Unavailable);
         }
     }
 
     /// Compiles the sources in one batch, and loads the calls if there is a device.
-    fn realise(self, sources: &[Source], calls: &[Call]) -> Result<(Vec<Artifact>, Option<Box<dyn Loaded>>)> {
+    fn realise(self, sources: &[Source], calls: &[Call]) -> Result<Realised> {
         let artifacts = self.compile(sources)?;
         // SAFETY: the calls and the artifacts came from this device's compiler.
         let loaded =

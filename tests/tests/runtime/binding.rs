@@ -17,7 +17,8 @@ fn a_wrong_binding_names_the_tensor_and_writes_nothing() {
         let elsewhere = x.to_device(&if device == cpu() { Device::interpreter() } else { cpu() }).unwrap();
         let (short, ints, turned) =
             (x.narrow(0, 0, 1).unwrap(), Tensor::zeros([2, 2], DType::I32, &device).unwrap(), x.t());
-        let cases: [(&[(Uid, &Tensor)], &[&str]); 8] = [
+        type Case<'a> = (&'a [(Uid, &'a Tensor)], &'a [&'a str]);
+        let cases: [Case<'_>; 8] = [
             (&[], &["plan `two_layers`", "input `x` is not bound"]),
             (&[(x_id, &x), (x_id, &x)], &["input `x` is bound twice"]),
             (&[(x_id, &x), (unknown, &x)], &["input 2", "another plan"]),

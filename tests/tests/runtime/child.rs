@@ -51,8 +51,11 @@ pub fn obeying_modes(command: &mut Command) -> &mut Command {
     #[cfg(target_os = "linux")]
     {
         const CAP_DAC_OVERRIDE: libc::c_ulong = 1;
-        // SAFETY: the call takes no pointer. It fails for other users, who lack the capability anyway.
-        let give_up = || Ok(_ = unsafe { libc::prctl(libc::PR_CAPBSET_DROP, CAP_DAC_OVERRIDE) });
+        let give_up = || {
+            // SAFETY: the call takes no pointer. It fails for other users, who lack the capability anyway.
+            unsafe { libc::prctl(libc::PR_CAPBSET_DROP, CAP_DAC_OVERRIDE) };
+            Ok(())
+        };
         // SAFETY: one system call may be made between fork and exec.
         unsafe { std::os::unix::process::CommandExt::pre_exec(command, give_up) };
     }

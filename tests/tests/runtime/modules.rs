@@ -166,7 +166,20 @@ fn a_closure_is_never_stored_so_a_cached_module_runs_the_live_one() {
     refused(plans[0].export(tempfile::tempdir().unwrap().path(), &cpu().target()), &["`scale`", "closure"]);
 }
 
-/// The folder was exported by version 0.1.0, and must never be written again. With the captured
+#[test]
+fn a_routine_is_listed_once_for_each_way_that_it_is_set_up() {
+    let (device, _) = (Device::interpreter(), cpu());
+    let g = graph(&device);
+    let x = g.tensor("x", [2], [1]);
+    let (plan, _) = g.build([x, (x * x + x) * x], &Options::new().fusion(false)).unwrap();
+    let names: Vec<_> = plan.module().functions().iter().map(|each| each.name().to_owned()).collect();
+    assert_eq!(names[..2], ["interpret", "interpret.1"]);
+    let (x, mut y) = (floats(&[3.0, 4.0], [2], &device), floats(&[0.0; 2], [2], &device));
+    plan.function("interpret.1").unwrap().call([Argument::from(&x), (&x).into(), (&mut y).into()]).unwrap();
+    assert_eq!(read(&y), [6.0, 8.0]);
+}
+
+/// The folder was exported by version 0.1.0, and must never be written again. With the folded
 /// `w = [[1, 2], [3, 4]]`, it computes `h = (x w) * gain`, adds the sum of `h`'s rows to `total`, and
 /// gives `cumsum(relu(h) w, 1)`. Each kind of CPU engine runs one of its steps.
 #[test]
@@ -175,6 +188,7 @@ fn a_module_of_format_1_still_opens_and_runs() {
     let module = Module::open(&path).unwrap();
     let engines: BTreeSet<_> = module.steps().iter().map(|step| step.chosen().engine()).collect();
     assert_eq!(engines, ["builtin", "generated", "interpreter", "matrixmultiply"].into());
+    assert_eq!(module.steps()[0].kernel_count(), 0);
     let parameters = [module.inputs(), module.scalars(), module.outputs()].concat();
     assert_eq!(parameters.iter().map(|each| each.name()).collect::<Vec<_>>(), ["x", "total", "gain", "y"]);
     if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
