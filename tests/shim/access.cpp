@@ -43,7 +43,8 @@ static void touch_shared(uintptr_t address, size_t bytes, bool writes) {
   History* history = &histories[address - image.shared.start];
   for (size_t at = 0; at < bytes; at++, history++) {
     if (races(history->write, own) || (writes && races(history->read, own)))
-      fail(CUDA_ERROR_LAUNCH_FAILED, format("its %s of shared memory races with another thread", writes ? "write" : "read"));
+      fail(CUDA_ERROR_LAUNCH_FAILED,
+           format("its %s of shared memory races with another thread", writes ? "write" : "read"));
     if (writes) {
       history->write = own;
       continue;
@@ -86,10 +87,14 @@ EXPORT void shim_atomic(const void* pointer, size_t bytes) {
 
 // What the host's compiler calls.
 
-#define ACCESSES(bytes)                                                  \
+#define ACCESSES(bytes)                                                 \
   EXPORT void __tsan_read##bytes(void* at) { touch(at, bytes, false); } \
   EXPORT void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
-ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
+ACCESSES(1)
+ACCESSES(2)
+ACCESSES(4)
+ACCESSES(8)
+ACCESSES(16)
 EXPORT void __tsan_read_range(void* at, long bytes) { touch(at, bytes, false); }
 EXPORT void __tsan_write_range(void* at, long bytes) { touch(at, bytes, true); }
 EXPORT void __tsan_init() {}
@@ -107,6 +112,7 @@ EXPORT void __ubsan_handle_type_mismatch_v1_abort(void* report, void* address) {
 
 EXPORT void __ubsan_handle_out_of_bounds_abort(void* report, void* index) {
   const Place place = *(Place*)report;
-  fail(CUDA_ERROR_ILLEGAL_ADDRESS, format("index %d is out of bounds, at %s:%u", (int)(long)index, place.file, place.line));
+  fail(CUDA_ERROR_ILLEGAL_ADDRESS,
+       format("index %d is out of bounds, at %s:%u", (int)(long)index, place.file, place.line));
 }
 }  // namespace shim

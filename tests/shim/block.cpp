@@ -49,7 +49,8 @@ static size_t home_bytes;
 static void suspend(State state) {
   Fiber& fiber = fibers[thread_number];
   fiber.state = state;
-  FOR_SANITIZER(void* kept; __sanitizer_start_switch_fiber(state == State::Ended ? nullptr : &kept, home_stack, home_bytes));
+  FOR_SANITIZER(void* kept;
+                __sanitizer_start_switch_fiber(state == State::Ended ? nullptr : &kept, home_stack, home_bytes));
   shim_switch(&fiber.top, scheduler);
   FOR_SANITIZER(__sanitizer_finish_switch_fiber(kept, &home_stack, &home_bytes));
 }
@@ -62,7 +63,8 @@ static void fiber_main() {
 
 static void resume(unsigned number) {
   threadIdx = fibers[thread_number = number].index;
-  FOR_SANITIZER(void* kept; __sanitizer_start_switch_fiber(&kept, (char*)stacks.start + number * STACK_BYTES, STACK_BYTES));
+  FOR_SANITIZER(void* kept;
+                __sanitizer_start_switch_fiber(&kept, (char*)stacks.start + number * STACK_BYTES, STACK_BYTES));
   shim_switch(&scheduler, fibers[number].top);
   FOR_SANITIZER(__sanitizer_finish_switch_fiber(kept, nullptr, nullptr));
   if (failure.code) {
@@ -90,7 +92,8 @@ static bool release_lanes(Fiber* warp, unsigned lanes, const Fiber& first) {
   for (unsigned lane = 0; lane < lanes; lane++) {
     const Fiber& fiber = warp[lane];
     if (!(first.awaited >> lane & 1) || fiber.state == State::Ended) continue;
-    if (fiber.state != State::InCollective || fiber.awaited != first.awaited || fiber.resolve != first.resolve) return false;
+    if (fiber.state != State::InCollective || fiber.awaited != first.awaited || fiber.resolve != first.resolve)
+      return false;
     requests[lane] = fiber.request;
   }
   first.resolve(requests);
@@ -131,7 +134,8 @@ void run_block(Entry entry, const void* const* arguments) {
     for (thread_number = 0; thread_number < threads; thread_number++) {
       Fiber& fiber = fibers[thread_number];
       if (fiber.state == State::Ended) continue;
-      if (fiber.state == State::InCollective) throw Fault{CUDA_ERROR_LAUNCH_FAILED, "it waits for a lane that never comes"};
+      if (fiber.state == State::InCollective)
+        throw Fault{CUDA_ERROR_LAUNCH_FAILED, "it waits for a lane that never comes"};
       if (barrier && fiber.awaited != barrier) throw Fault{CUDA_ERROR_LAUNCH_FAILED, "it waits at another barrier"};
       barrier = fiber.awaited;
       fiber.state = State::Ready;

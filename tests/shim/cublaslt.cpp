@@ -16,7 +16,9 @@ struct Layout {
   }
   int64_t place(int64_t matrix, int64_t row, int64_t column) const { return matrix * step + column * leading + row; }
   // The bytes that divide where each column and each matrix starts.
-  size_t alignment(size_t address) const { return 1 << std::countr_zero(address | (leading | step) * bytes_of(type) | 16); }
+  size_t alignment(size_t address) const {
+    return 1 << std::countr_zero(address | (leading | step) * bytes_of(type) | 16);
+  }
 };
 
 struct Operation {
@@ -43,19 +45,22 @@ static auto& layouts = forever<Handles<Layout>>();
 static auto& operations = forever<Handles<Operation>>();
 static auto& preferences = forever<Handles<Preference>>();
 
-template <class T> static cublasStatus_t set(T& field, const void* value, size_t bytes) {
+template <class T>
+static cublasStatus_t set(T& field, const void* value, size_t bytes) {
   if (bytes != sizeof field) return CUBLAS_STATUS_INVALID_VALUE;
   memcpy(&field, value, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 
-template <class T, class Handle> static cublasStatus_t create(Handles<T>& all, Handle* handle, T value) {
+template <class T, class Handle>
+static cublasStatus_t create(Handles<T>& all, Handle* handle, T value) {
   Call call("cublasLt descriptor");
   *handle = (Handle)all.add(std::make_shared<T>(value));
   return CUBLAS_STATUS_SUCCESS;
 }
 
-template <class T> static cublasStatus_t destroy(Handles<T>& all, const void* handle) {
+template <class T>
+static cublasStatus_t destroy(Handles<T>& all, const void* handle) {
   Call call("cublasLt destroy");
   all.remove(handle);
   return CUBLAS_STATUS_SUCCESS;
@@ -67,7 +72,11 @@ struct Product {
   Layout a, b, c, d;
 
   Product(const void* what, std::array<const void*, 4> of)
-      : operation(*operations.at(what)), a(*layouts.at(of[0])), b(*layouts.at(of[1])), c(*layouts.at(of[2])), d(*layouts.at(of[3])) {}
+      : operation(*operations.at(what)),
+        a(*layouts.at(of[0])),
+        b(*layouts.at(of[1])),
+        c(*layouts.at(of[2])),
+        d(*layouts.at(of[3])) {}
 
   int64_t depth() const { return operation.transpose_a ? a.rows : a.columns; }
 
@@ -100,7 +109,8 @@ struct Product {
 
   void evaluate(double alpha, double beta, std::array<const void*, 4> at) const {
     const uint32_t epilogue = operation.epilogue;
-    const char* bias = epilogue & CUBLASLT_EPILOGUE_BIAS ? device_bytes(operation.bias, d.rows * bytes_of(d.type)) : nullptr;
+    const char* bias =
+        epilogue & CUBLASLT_EPILOGUE_BIAS ? device_bytes(operation.bias, d.rows * bytes_of(d.type)) : nullptr;
     const char* addend = beta != 0 ? c.data(at[2]) : nullptr;
     char* out = d.data(at[3]);
     const int64_t length = depth();
@@ -116,7 +126,8 @@ struct Product {
           if (addend) sum += beta * load(addend, c.type, c.place(matrix, row, column));
           if (bias) sum += load(bias, d.type, row);
           if (epilogue & CUBLASLT_EPILOGUE_RELU) sum = fmax(sum, 0);
-          if (epilogue & CUBLASLT_EPILOGUE_GELU) sum *= (1 + tanh(sqrt(2 / M_PI) * (sum + 0.044715 * sum * sum * sum))) / 2;
+          if (epilogue & CUBLASLT_EPILOGUE_GELU)
+            sum *= (1 + tanh(sqrt(2 / M_PI) * (sum + 0.044715 * sum * sum * sum))) / 2;
           store(out, d.type, d.place(matrix, row, column), sum);
         }
       }
@@ -141,16 +152,22 @@ EXPORT cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout,
                                                  uint64_t columns, int64_t leading) {
   return create(layouts, layout, {type, (int64_t)rows, (int64_t)columns, leading});
 }
-EXPORT cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* what, cublasComputeType_t compute, cudaDataType scale) {
+EXPORT cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* what, cublasComputeType_t compute,
+                                               cudaDataType scale) {
   return create(operations, what, {compute, scale});
 }
-EXPORT cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) { return create(preferences, made, {}); }
+EXPORT cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) {
+  return create(preferences, made, {});
+}
 EXPORT cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layouts, layout); }
 EXPORT cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t what) { return destroy(operations, what); }
-EXPORT cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t made) { return destroy(preferences, made); }
+EXPORT cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t made) {
+  return destroy(preferences, made);
+}
 
-EXPORT cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t name,
-                                                       const void* value, size_t bytes) {
+EXPORT cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                       cublasLtMatrixLayoutAttribute_t name, const void* value,
+                                                       size_t bytes) {
   Call call(__func__);
   switch (name) {
     case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return set(layouts.at(layout)->batch, value, bytes);
@@ -186,9 +203,10 @@ EXPORT cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPrefere
 }
 
 // Each algorithm counts on all the alignment that it was promised. The first uses a workspace if it may.
-EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t what, cublasLtMatrixLayout_t a,
-                                                     cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
-                                                     cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t wishes, int asked,
+EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t what,
+                                                     cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                                     cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                                     cublasLtMatmulPreference_t wishes, int asked,
                                                      cublasLtMatmulHeuristicResult_t* results, int* count) {
   Call call(__func__);
   if (refusal()) return CUBLAS_STATUS_NOT_INITIALIZED;
@@ -210,8 +228,8 @@ EXPORT cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtM
 EXPORT cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t what, const void* alpha, const void* a,
                                      cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
                                      const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                                     cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen, void* workspace,
-                                     size_t workspace_bytes, cudaStream_t stream) {
+                                     cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen,
+                                     void* workspace, size_t workspace_bytes, cudaStream_t stream) {
   Call call(__func__, stream);
   if (refusal()) return CUBLAS_STATUS_EXECUTION_FAILED;
   const Product product(what, {a_layout, b_layout, c_layout, d_layout});

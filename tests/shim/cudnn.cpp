@@ -53,24 +53,30 @@ static cudnnStatus_t set_device(Descriptor& on, cudnnBackendAttributeName_t name
 static size_t bytes_of(cudnnBackendAttributeType_t type) {
   switch (type) {
     case CUDNN_TYPE_BOOLEAN: return 1;
-    case CUDNN_TYPE_HANDLE: case CUDNN_TYPE_INT64: case CUDNN_TYPE_DOUBLE: case CUDNN_TYPE_VOID_PTR: return 8;
+    case CUDNN_TYPE_HANDLE:
+    case CUDNN_TYPE_INT64:
+    case CUDNN_TYPE_DOUBLE:
+    case CUDNN_TYPE_VOID_PTR: return 8;
     default: return 4;
   }
 }
 
-template <class T> static void put(Descriptor& descriptor, int name, T value) {
+template <class T>
+static void put(Descriptor& descriptor, int name, T value) {
   descriptor.values[name].assign((const char*)&value, sizeof value);
 }
 
-static cudnnStatus_t get_real(const Descriptor& from, cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
-                              int64_t room, int64_t* count, void* to) {
+static cudnnStatus_t get_real(const Descriptor& from, cudnnBackendAttributeName_t name,
+                              cudnnBackendAttributeType_t type, int64_t room, int64_t* count, void* to) {
   std::vector<cudnnBackendDescriptor_t> twins;
   for (int64_t at = 0; type == CUDNN_TYPE_BACKEND_DESCRIPTOR && at < room; at++)
     twins.push_back(descriptors.at(((void**)to)[at])->real);
-  return checked(REAL_CUDNN(cudnnBackendGetAttribute)(from.real, name, type, room, count, twins.empty() ? to : twins.data()));
+  return checked(
+      REAL_CUDNN(cudnnBackendGetAttribute)(from.real, name, type, room, count, twins.empty() ? to : twins.data()));
 }
 
-static void get_made_up(const Descriptor& from, cudnnBackendAttributeName_t name, int64_t room, int64_t* count, void* to) {
+static void get_made_up(const Descriptor& from, cudnnBackendAttributeName_t name, int64_t room, int64_t* count,
+                        void* to) {
   const auto engine = [](const Descriptor& of) { return of.one(CUDNN_ATTR_ENGINE_GLOBAL_INDEX); };
   const auto blank = [&](int at) -> Descriptor& { return *descriptors.at(((void**)to)[at]); };
   *count = 1;
@@ -127,7 +133,8 @@ EXPORT cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t k
   Descriptor* descriptor = descriptors.add();
   descriptor->kind = kind;
   *handle = descriptor;
-  return real_cudnn() ? checked(REAL_CUDNN(cudnnBackendCreateDescriptor)(kind, &descriptor->real)) : CUDNN_STATUS_SUCCESS;
+  return real_cudnn() ? checked(REAL_CUDNN(cudnnBackendCreateDescriptor)(kind, &descriptor->real))
+                      : CUDNN_STATUS_SUCCESS;
 }
 
 EXPORT cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t handle) {
@@ -143,7 +150,8 @@ EXPORT cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle, c
   Descriptor& descriptor = *descriptors.at(handle);
   if (descriptor.finalised) return refuse(CUDNN_STATUS_NOT_INITIALIZED, "the descriptor is finalised");
   std::vector<cudnnBackendDescriptor_t> twins;
-  if (type != CUDNN_TYPE_BACKEND_DESCRIPTOR) descriptor.values[name].assign((const char*)values, count * bytes_of(type));
+  if (type != CUDNN_TYPE_BACKEND_DESCRIPTOR)
+    descriptor.values[name].assign((const char*)values, count * bytes_of(type));
   for (int64_t at = 0; type == CUDNN_TYPE_BACKEND_DESCRIPTOR && at < count; at++) {
     const auto part = descriptor.parts[name].emplace_back(descriptors.at(((void* const*)values)[at]));
     if (!part->finalised) return refuse(CUDNN_STATUS_BAD_PARAM_NOT_FINALIZED, "a part is not finalised");
@@ -151,7 +159,8 @@ EXPORT cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle, c
   }
   if (!descriptor.real || name == CUDNN_ATTR_OPERATIONGRAPH_HANDLE) return CUDNN_STATUS_SUCCESS;
   if (name == CUDNN_ATTR_EXECUTION_PLAN_HANDLE) return set_device(descriptor, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
-  return checked(REAL_CUDNN(cudnnBackendSetAttribute)(descriptor.real, name, type, count, twins.empty() ? values : twins.data()));
+  return checked(
+      REAL_CUDNN(cudnnBackendSetAttribute)(descriptor.real, name, type, count, twins.empty() ? values : twins.data()));
 }
 
 EXPORT cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
@@ -170,12 +179,15 @@ EXPORT cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
 }
 
 EXPORT cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle, cudnnBackendAttributeName_t name,
-                                              cudnnBackendAttributeType_t type, int64_t room, int64_t* count, void* to) {
+                                              cudnnBackendAttributeType_t type, int64_t room, int64_t* count,
+                                              void* to) {
   Call call(__func__);
   const Descriptor& descriptor = *descriptors.at(handle);
   if (!descriptor.finalised) return refuse(CUDNN_STATUS_NOT_INITIALIZED, "the descriptor is not finalised");
-  if (!descriptor.real || name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) get_made_up(descriptor, name, room, count, to);
-  else if (const auto status = get_real(descriptor, name, type, room, count, to)) return status;
+  if (!descriptor.real || name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)
+    get_made_up(descriptor, name, room, count, to);
+  else if (const auto status = get_real(descriptor, name, type, room, count, to))
+    return status;
   for (int64_t at = 0; type == CUDNN_TYPE_BACKEND_DESCRIPTOR && at < std::min(room, *count); at++) {
     Descriptor& filled = *descriptors.at(((void**)to)[at]);
     filled.parts = descriptor.parts;
@@ -184,7 +196,8 @@ EXPORT cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle, c
   return CUDNN_STATUS_SUCCESS;
 }
 
-EXPORT cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t plan_handle, cudnnBackendDescriptor_t pack_handle) {
+EXPORT cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t plan_handle,
+                                         cudnnBackendDescriptor_t pack_handle) {
   Call call(__func__, handle_stream);
   const Descriptor &plan = *descriptors.at(plan_handle), &pack = *descriptors.at(pack_handle);
   if (refusal() || !plan.finalised || !pack.finalised) return refuse(CUDNN_STATUS_BAD_PARAM, "it is not ready");
@@ -192,14 +205,17 @@ EXPORT cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t
   std::map<int64_t, void*> addresses;
   for (const int64_t id : pack.list(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS))
     addresses.emplace(id, pack.list<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(addresses.size()));
-  const auto& graph = plan.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).parts.at(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH);
+  const auto& graph =
+      plan.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).parts.at(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH);
   const bool tf32 = !plan.real && plan.one(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == TENSOR_CORES;
-  const auto work = [evaluate = evaluation(graph[0], addresses, tf32), alive = std::weak_ptr(descriptors.at(plan_handle)),
+  const auto work = [evaluate = evaluation(graph[0], addresses, tf32),
+                     alive = std::weak_ptr(descriptors.at(plan_handle)),
                      workspace = pack.one<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE),
                      bytes = plan.one(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)] {
     if (alive.expired()) throw Fault{CUDA_ERROR_ILLEGAL_INSTRUCTION, "a plan of cuDNN runs after it was destroyed"};
     scribble(workspace, bytes);
     evaluate();
   };
-  return enqueue(handle_stream, work) ? refuse(CUDNN_STATUS_EXECUTION_FAILED, "the stream refuses") : CUDNN_STATUS_SUCCESS;
+  return enqueue(handle_stream, work) ? refuse(CUDNN_STATUS_EXECUTION_FAILED, "the stream refuses")
+                                      : CUDNN_STATUS_SUCCESS;
 }

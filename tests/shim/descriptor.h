@@ -14,14 +14,18 @@ struct Descriptor {
   // Its twin in the real library, where that plans.
   cudnnBackendDescriptor_t real = nullptr;
 
-  template <class T = int64_t> std::vector<T> list(int name) const {
+  template <class T = int64_t>
+  std::vector<T> list(int name) const {
     if (!values.contains(name)) misuse(format("cuDNN's attribute %d was not set", name));
     const string& bytes = values.at(name);
     std::vector<T> all(bytes.size() / sizeof(T));
     bytes.copy((char*)all.data(), all.size() * sizeof(T));
     return all;
   }
-  template <class T = int64_t> T one(int name) const { return list<T>(name).at(0); }
+  template <class T = int64_t>
+  T one(int name) const {
+    return list<T>(name).at(0);
+  }
   bool flag(int name) const { return values.contains(name) && one<char>(name); }
   const Descriptor& part(int name) const {
     if (!parts.contains(name)) misuse(format("cuDNN's attribute %d was not set", name));

@@ -51,17 +51,36 @@ static void release(CUdeviceptr address) {
 }
 
 static const std::map<CUresult, const char*>& status_names() {
-#define NAMED(name) {CUDA_ERROR_##name, "CUDA_ERROR_" #name}
-  static const auto& names = *new std::map<CUresult, const char*>{
-      NAMED(INVALID_VALUE), NAMED(OUT_OF_MEMORY), NAMED(INVALID_CONTEXT), NAMED(INVALID_DEVICE), NAMED(INVALID_IMAGE),
-      NAMED(NO_BINARY_FOR_GPU), NAMED(NOT_FOUND), NAMED(NOT_READY), NAMED(NOT_SUPPORTED), NAMED(ILLEGAL_ADDRESS),
-      NAMED(MISALIGNED_ADDRESS), NAMED(ILLEGAL_INSTRUCTION), NAMED(LAUNCH_FAILED), NAMED(LAUNCH_OUT_OF_RESOURCES),
-      NAMED(ILLEGAL_STATE), NAMED(INVALID_HANDLE), NAMED(STREAM_CAPTURE_UNSUPPORTED), NAMED(STREAM_CAPTURE_INVALIDATED),
-      NAMED(STREAM_CAPTURE_ISOLATION), NAMED(STREAM_CAPTURE_IMPLICIT), NAMED(STREAM_CAPTURE_WRONG_THREAD)};
+#define NAMED(name)                        \
+  {                                        \
+    CUDA_ERROR_##name, "CUDA_ERROR_" #name \
+  }
+  static const auto& names = *new std::map<CUresult, const char*>{NAMED(INVALID_VALUE),
+                                                                  NAMED(OUT_OF_MEMORY),
+                                                                  NAMED(INVALID_CONTEXT),
+                                                                  NAMED(INVALID_DEVICE),
+                                                                  NAMED(INVALID_IMAGE),
+                                                                  NAMED(NO_BINARY_FOR_GPU),
+                                                                  NAMED(NOT_FOUND),
+                                                                  NAMED(NOT_READY),
+                                                                  NAMED(NOT_SUPPORTED),
+                                                                  NAMED(ILLEGAL_ADDRESS),
+                                                                  NAMED(MISALIGNED_ADDRESS),
+                                                                  NAMED(ILLEGAL_INSTRUCTION),
+                                                                  NAMED(LAUNCH_FAILED),
+                                                                  NAMED(LAUNCH_OUT_OF_RESOURCES),
+                                                                  NAMED(ILLEGAL_STATE),
+                                                                  NAMED(INVALID_HANDLE),
+                                                                  NAMED(STREAM_CAPTURE_UNSUPPORTED),
+                                                                  NAMED(STREAM_CAPTURE_INVALIDATED),
+                                                                  NAMED(STREAM_CAPTURE_ISOLATION),
+                                                                  NAMED(STREAM_CAPTURE_IMPLICIT),
+                                                                  NAMED(STREAM_CAPTURE_WRONG_THREAD)};
   return names;
 }
 
-template <class T, class U> static CUresult give(T* to, U value) {
+template <class T, class U>
+static CUresult give(T* to, U value) {
   *to = (T)value;
   return CUDA_SUCCESS;
 }
@@ -77,7 +96,9 @@ EXPORT CUresult cuGetErrorName(CUresult status, const char** name) {
 }
 
 EXPORT CUresult cuDeviceGetCount(int* count) { return give(count, 1); }
-EXPORT CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal ? CUDA_ERROR_INVALID_DEVICE : give(device, 0); }
+EXPORT CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return ordinal ? CUDA_ERROR_INVALID_DEVICE : give(device, 0);
+}
 EXPORT CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, total_bytes()); }
 EXPORT CUresult cuDeviceGetName(char* name, int room, CUdevice) {
   snprintf(name, room, "host shim");

@@ -11,7 +11,7 @@ struct CUfunc_st {
   // Its place among the module's entries.
   size_t place;
   std::vector<size_t> parameter_bytes;
-  unsigned registers, stack_bytes, most_threads = 1024, shared_bytes, most_dynamic_bytes;
+  unsigned registers, most_threads = 1024, shared_bytes, most_dynamic_bytes;
 };
 
 struct CUmod_st {
@@ -32,7 +32,8 @@ constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10;
 static auto& modules = forever<Handles<CUmod_st>>();
 static auto& owners = forever<std::map<CUfunction, CUmodule>>();
 
-template <class T> static T read_at(const char* bytes) {
+template <class T>
+static T read_at(const char* bytes) {
   T value;
   memcpy(&value, bytes, sizeof value);
   return value;
@@ -45,10 +46,11 @@ size_t elf_bytes(const char* image) {
 
 // Finds the kernels, and what the sections `.nv.info`, `.nv.info.NAME` and `.nv.shared.NAME` say of them.
 static void read_cubin(const char* image, CUmod_st& module) {
-  enum { SIZED = 4, IS_KERNEL = 0x10, MOST_THREADS = 0x05, FRAME_BYTES = 0x11, PARAMETER = 0x17, REGISTERS = 0x2f };
+  enum { SIZED = 4, IS_KERNEL = 0x10, MOST_THREADS = 0x05, PARAMETER = 0x17, REGISTERS = 0x2f };
   const auto elf = read_at<Elf64_Ehdr>(image);
   std::vector<Elf64_Shdr> sections;
-  for (int at = 0; at < elf.e_shnum; at++) sections.push_back(read_at<Elf64_Shdr>(image + elf.e_shoff + at * elf.e_shentsize));
+  for (int at = 0; at < elf.e_shnum; at++)
+    sections.push_back(read_at<Elf64_Shdr>(image + elf.e_shoff + at * elf.e_shentsize));
   std::map<uint32_t, CUfunction> by_symbol;
   for (const auto& table : sections) {
     for (size_t at = 0; table.sh_type == SHT_SYMTAB && at < table.sh_size / table.sh_entsize; at++) {
@@ -71,7 +73,6 @@ static void read_cubin(const char* image, CUmod_st& module) {
       if (record[0] != SIZED) continue;
       const auto word = [&](int place) { return read_at<uint32_t>(record + 4 + 4 * place); };
       if (record[1] == REGISTERS && by_symbol.contains(word(0))) by_symbol[word(0)]->registers = word(1);
-      if (record[1] == FRAME_BYTES && by_symbol.contains(word(0))) by_symbol[word(0)]->stack_bytes = word(1);
       if (own && record[1] == MOST_THREADS) own->most_threads = word(0) * word(1) * word(2);
       if (own && record[1] == PARAMETER) {
         const size_t place = word(1) & 0xffff;
@@ -114,9 +115,10 @@ static string translate(const CUmod_st& module) {
     text.insert(text.find(';', at), " __asm__(\"shim_dynamic\")").replace(at, 17, "extern");
   text += format("\nalignas(16) char shim_dynamic[%zu];\n", dynamic_bytes);
   text += "[[gnu::visibility(\"hidden\")]] extern char __ehdr_start[], __bss_start[], _end[];\n";
-  string table = "\n#pragma GCC visibility push(default)\n"
-                 "const void* shim_bounds[] = {__ehdr_start, __bss_start, _end, shim_dynamic, &shim_dynamic + 1};\n"
-                 "void (*shim_entries[])(const ShimArgument*) = {";
+  string table =
+      "\n#pragma GCC visibility push(default)\n"
+      "const void* shim_bounds[] = {__ehdr_start, __bss_start, _end, shim_dynamic, &shim_dynamic + 1};\n"
+      "void (*shim_entries[])(const ShimArgument*) = {";
   for (const auto& [name, function] : module.functions) {
     text += "static SHIM_UNCHECKED void shim_run_" + name + "(const ShimArgument* a) { " + name + "(";
     for (size_t at = 0; at < function.parameter_bytes.size(); at++) text += format("%sa[%zu]", at ? ", " : "", at);
@@ -136,11 +138,28 @@ static void build(CUmod_st& module) {
   static const auto& header = *new string(read_file(SHIM_BUILD "/kernel.h"));
   const string text = header + translate(module);
   const string source = cached(text, "cpp", [&](const string& to) { return write_file(to, text); });
-  std::vector<string> command = {
-      SHIM_COMPILER, module.optimised ? "-O1" : "-O0", format("-D__CUDA_ARCH__=%d0", arch()), checks, "-std=c++20", "-w",
-      "-pipe", "-fPIC", "-shared", "-nostdlib", "-nostdinc", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno",
-      "-fno-strict-aliasing", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-stack-protector",
-      "-fno-sanitize-recover", "--param=tsan-instrument-func-entry-exit=0", "-Wl,-z,noseparate-code", source};
+  std::vector<string> command = {SHIM_COMPILER,
+                                 module.optimised ? "-O1" : "-O0",
+                                 format("-D__CUDA_ARCH__=%d0", arch()),
+                                 checks,
+                                 "-std=c++20",
+                                 "-w",
+                                 "-pipe",
+                                 "-fPIC",
+                                 "-shared",
+                                 "-nostdlib",
+                                 "-nostdinc",
+                                 "-fvisibility=hidden",
+                                 "-ffp-contract=off",
+                                 "-fno-math-errno",
+                                 "-fno-strict-aliasing",
+                                 "-fno-exceptions",
+                                 "-fno-asynchronous-unwind-tables",
+                                 "-fno-stack-protector",
+                                 "-fno-sanitize-recover",
+                                 "--param=tsan-instrument-func-entry-exit=0",
+                                 "-Wl,-z,noseparate-code",
+                                 source};
   string key;
   for (const string& word : command) key += word + " ";
   const string path = cached(key, "so", [&](const string& to) {
@@ -170,7 +189,8 @@ static void run(CUmod_st& module, const CUDA_KERNEL_NODE_PARAMS_v1& launch, cons
   for (uint64_t left = (uint64_t)gridDim.x * gridDim.y * gridDim.z; left--;) {
     if (module.spent > OPTIMISE_AFTER && !std::exchange(module.optimised, true)) build(module);
     const auto start = std::chrono::steady_clock::now();
-    blockIdx = {unsigned(left % gridDim.x), unsigned(left / gridDim.x % gridDim.y), unsigned(left / gridDim.x / gridDim.y)};
+    blockIdx = {unsigned(left % gridDim.x), unsigned(left / gridDim.x % gridDim.y),
+                unsigned(left / gridDim.x / gridDim.y)};
     begin_block(module.image, launch.sharedMemBytes, buffers);
     try {
       run_block(module.entries[launch.func->place], arguments.data());
@@ -199,7 +219,8 @@ CUresult prepare_launch(const CUDA_KERNEL_NODE_PARAMS_v1& launch, Work& work) {
     return CUDA_ERROR_INVALID_VALUE;
   if ((function.registers + 7) / 8 * 8 * ((threads + 31) / 32 * 32) > 65536) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
   const auto values = std::make_shared<std::vector<string>>();
-  for (const size_t bytes : function.parameter_bytes) values->emplace_back((char*)launch.kernelParams[values->size()], bytes);
+  for (const size_t bytes : function.parameter_bytes)
+    values->emplace_back((char*)launch.kernelParams[values->size()], bytes);
   work = [=] { run(*module, launch, *values); };
   return CUDA_SUCCESS;
 }
@@ -209,7 +230,8 @@ EXPORT CUresult cuModuleLoadData(CUmodule* loaded, const void* bytes) {
   const char* image = (const char*)bytes;
   if (memcmp(image, ELFMAG, SELFMAG)) return CUDA_ERROR_INVALID_IMAGE;
   const auto trailer = read_at<Trailer>(image + elf_bytes(image));
-  if (memcmp(trailer.magic, Trailer().magic, sizeof trailer.magic)) misuse("a cubin did not come from the shim's NVRTC");
+  if (memcmp(trailer.magic, Trailer().magic, sizeof trailer.magic))
+    misuse("a cubin did not come from the shim's NVRTC");
   if ((int)trailer.arch / 10 != arch() / 10 || (int)trailer.arch > arch()) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   const auto module = std::make_shared<CUmod_st>();
   module->source.assign(image + elf_bytes(image) + sizeof trailer, trailer.source_bytes);
@@ -243,7 +265,6 @@ EXPORT CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const
   const auto found = modules.at(module)->functions.find(name);
   if (found == module->functions.end()) return CUDA_ERROR_NOT_FOUND;
   *function = &found->second;
-  if (found->second.stack_bytes) note("stack_frame", name);
   return CUDA_SUCCESS;
 }
 

@@ -12,7 +12,8 @@ static void* nvrtc() {
 #define REAL_NVRTC(name) ((decltype(&name))dlsym(nvrtc(), #name))
 
 // Fills `to` from a pair of functions, of which the first gives the size.
-template <class Size, class Bytes> static void read_output(nvrtcProgram program, Size size, Bytes bytes, string& to) {
+template <class Size, class Bytes>
+static void read_output(nvrtcProgram program, Size size, Bytes bytes, string& to) {
   size_t length = 0;
   size(program, &length);
   to.resize(length);
@@ -68,14 +69,14 @@ EXPORT nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const ch
   return NVRTC_SUCCESS;
 }
 
-#define OUTPUT(Name, field)                                                   \
+#define OUTPUT(Name, field)                                                     \
   EXPORT nvrtcResult nvrtcGet##Name##Size(nvrtcProgram program, size_t* size) { \
-    *size = program->field.size();                                            \
-    return NVRTC_SUCCESS;                                                     \
-  }                                                                           \
-  EXPORT nvrtcResult nvrtcGet##Name(nvrtcProgram program, char* to) {         \
-    program->field.copy(to, string::npos);                                    \
-    return NVRTC_SUCCESS;                                                     \
+    *size = program->field.size();                                              \
+    return NVRTC_SUCCESS;                                                       \
+  }                                                                             \
+  EXPORT nvrtcResult nvrtcGet##Name(nvrtcProgram program, char* to) {           \
+    program->field.copy(to, string::npos);                                      \
+    return NVRTC_SUCCESS;                                                       \
   }
 OUTPUT(ProgramLog, log)
 OUTPUT(CUBIN, cubin)

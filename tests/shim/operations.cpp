@@ -12,7 +12,8 @@ static Point four(const Descriptor& tensor, int name) {
   return {list[0], list[1], list[2], list[3]};
 }
 
-template <class Visit> static void for_each(const Point& shape, Visit visit) {
+template <class Visit>
+static void for_each(const Point& shape, Visit visit) {
   for (Point at{}; at[0] < shape[0]; at[0]++)
     for (at[1] = 0; at[1] < shape[1]; at[1]++)
       for (at[2] = 0; at[2] < shape[2]; at[2]++)
@@ -52,7 +53,8 @@ struct Evaluator {
   }
 
   // Visits each element of a tensor in memory.
-  template <class Visit> void walk(const Descriptor& tensor, Visit visit) {
+  template <class Visit>
+  void walk(const Descriptor& tensor, Visit visit) {
     const Point shape = four(tensor, CUDNN_ATTR_TENSOR_DIMENSIONS), strides = four(tensor, CUDNN_ATTR_TENSOR_STRIDES);
     const auto place = [&](const Point& at) { return std::inner_product(at.begin(), at.end(), strides.begin(), 0l); };
     const auto found = addresses.find(tensor.one(CUDNN_ATTR_TENSOR_UNIQUE_ID));
@@ -68,27 +70,35 @@ struct Evaluator {
     const auto type = type_of(tensor);
     const auto [array, is_new] =
         known.try_emplace(tensor.one(CUDNN_ATTR_TENSOR_UNIQUE_ID), four(tensor, CUDNN_ATTR_TENSOR_DIMENSIONS), 0);
-    if (is_new) walk(tensor, [&](char* data, int64_t place, const Point& at) { array->second[at] = load(data, type, place); });
+    if (is_new)
+      walk(tensor, [&](char* data, int64_t place, const Point& at) { array->second[at] = load(data, type, place); });
     return array->second;
   }
 
-  template <class Element> void write(const Descriptor& tensor, Element element) {
+  template <class Element>
+  void write(const Descriptor& tensor, Element element) {
     const auto type = type_of(tensor);
     Array array(four(tensor, CUDNN_ATTR_TENSOR_DIMENSIONS), 0);
     for_each(array.shape, [&](const Point& at) { array[at] = rounded(element(at), type); });
     if (!tensor.flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL))
       walk(tensor, [&](char* data, int64_t place, const Point& at) { store(data, type, place, array[at]); });
-    if (!known.emplace(tensor.one(CUDNN_ATTR_TENSOR_UNIQUE_ID), std::move(array)).second) misuse("two tensors have one id");
+    if (!known.emplace(tensor.one(CUDNN_ATTR_TENSOR_UNIQUE_ID), std::move(array)).second)
+      misuse("two tensors have one id");
   }
 
   void convolve(const Descriptor& op) {
     const Descriptor& what = op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC);
     const Descriptor& result = op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y);
-    Array &x = read(op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X)), &w = read(op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W));
-    const auto dilation = what.list(CUDNN_ATTR_CONVOLUTION_DILATIONS), stride = what.list(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES);
-    const auto before = what.list(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS), after = what.list(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS);
+    Array &x = read(op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X)),
+          &w = read(op.part(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W));
+    const auto dilation = what.list(CUDNN_ATTR_CONVOLUTION_DILATIONS),
+               stride = what.list(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES);
+    const auto before = what.list(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS),
+               after = what.list(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS);
     const auto size = [&](int axis) {
-      return (x.shape[axis + 2] + before[axis] + after[axis] - (w.shape[axis + 2] - 1) * dilation[axis] - 1) / stride[axis] + 1;
+      return (x.shape[axis + 2] + before[axis] + after[axis] - (w.shape[axis + 2] - 1) * dilation[axis] - 1) /
+                 stride[axis] +
+             1;
     };
     if (four(result, CUDNN_ATTR_TENSOR_DIMENSIONS) != Point{x.shape[0], w.shape[0], size(0), size(1)} ||
         what.one<int>(CUDNN_ATTR_CONVOLUTION_CONV_MODE) != CUDNN_CROSS_CORRELATION ||
@@ -127,7 +137,8 @@ struct Evaluator {
     if (how != CUDNN_REDUCE_TENSOR_ADD && how != CUDNN_REDUCE_TENSOR_MAX) misuse("a reduction has no meaning here");
     const Descriptor& result = op.part(CUDNN_ATTR_OPERATION_REDUCTION_YDESC);
     const bool adds = how == CUDNN_REDUCE_TENSOR_ADD;
-    Array &x = read(op.part(CUDNN_ATTR_OPERATION_REDUCTION_XDESC)), y(four(result, CUDNN_ATTR_TENSOR_DIMENSIONS), adds ? 0 : -INFINITY);
+    Array &x = read(op.part(CUDNN_ATTR_OPERATION_REDUCTION_XDESC)),
+          y(four(result, CUDNN_ATTR_TENSOR_DIMENSIONS), adds ? 0 : -INFINITY);
     for_each(x.shape, [&](const Point& at) { y[at] = adds ? y[at] + x[at] : fmax(y[at], x[at]); });
     write(result, [&](const Point& at) { return y[at]; });
   }

@@ -5,7 +5,10 @@ namespace shim {
 // The operands' addresses, in the order of the instruction's text.
 struct Operands {
   const void* addresses[16];
-  template <class T> T& at(int place) const { return *(T*)addresses[place]; }
+  template <class T>
+  T& at(int place) const {
+    return *(T*)addresses[place];
+  }
   float real(int place) const { return at<float>(place); }
   uint32_t& bits(int place) const { return at<uint32_t>(place); }
 };
@@ -33,7 +36,8 @@ struct Row {
 };
 
 // Lane `8 * m + r` names row `r` of matrix `m`. Each lane gets two neighbours of each matrix.
-template <int MATRICES, bool TRANSPOSED> static void load_matrices(Operands& o) {
+template <int MATRICES, bool TRANSPOSED>
+static void load_matrices(Operands& o) {
   Row own{o, {}};
   if (thread_number % 32 < 8 * MATRICES) memcpy(own.elements, read_shared(o.bits(MATRICES), 16), 16);
   collective(~0u, &own, [](void* const* requests) {
@@ -51,7 +55,8 @@ template <int MATRICES, bool TRANSPOSED> static void load_matrices(Operands& o) 
 }
 
 // `d = a * b + c`, where `a` is 16 by `K` and `b` is `K` by 8.
-template <class Half, int K> static void multiply(Operands& o) {
+template <class Half, int K>
+static void multiply(Operands& o) {
   collective(~0u, &o, [](void* const* requests) {
     constexpr int A = 4, B = A + K / 4, C = B + K / 8;
     whole_warp(requests);
@@ -76,8 +81,14 @@ template <class Half, int K> static void multiply(Operands& o) {
   });
 }
 
-template <class Half> static void narrow(Operands& o) { o.at<uint16_t>(0) = Half::narrow(o.real(1)); }
-template <class Half> static void narrow_pair(Operands& o) { o.bits(0) = Half::narrow(o.real(1)) << 16 | Half::narrow(o.real(2)); }
+template <class Half>
+static void narrow(Operands& o) {
+  o.at<uint16_t>(0) = Half::narrow(o.real(1));
+}
+template <class Half>
+static void narrow_pair(Operands& o) {
+  o.bits(0) = Half::narrow(o.real(1)) << 16 | Half::narrow(o.real(2));
+}
 
 #define REAL(value) [](Operands& o) { o.at<float>(0) = value; }
 static constexpr std::pair<const char*, void (*)(Operands&)> MEANINGS[] = {
@@ -119,7 +130,8 @@ EXPORT void shim_instruction(const void** slot, const char* text, const void* co
   if (*slot == slot) *slot = decode(text);
   const auto& instruction = *(const Instruction*)*slot;
   Operands operands;
-  for (size_t place = 0; place < instruction.order.size(); place++) operands.addresses[place] = given[instruction.order[place]];
+  for (size_t place = 0; place < instruction.order.size(); place++)
+    operands.addresses[place] = given[instruction.order[place]];
   instruction.meaning(operands);
 }
 }  // namespace shim

@@ -15,18 +15,22 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <utility>
 #include <string>
+#include <utility>
 #include <vector>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace shim {
 using std::string;
-template <class T> using Shared = std::shared_ptr<T>;
+template <class T>
+using Shared = std::shared_ptr<T>;
 
 // Never destroyed, since a process may exit with work in flight.
-template <class T> T& forever() { return *new T(); }
+template <class T>
+T& forever() {
+  return *new T();
+}
 
 // support.cpp
 
@@ -55,7 +59,8 @@ struct Call {
 };
 
 // The live objects of one kind.
-template <class T> class Handles {
+template <class T>
+class Handles {
  public:
   T* add(Shared<T> object) { return (live[object.get()] = object).get(); }
   T* add() { return add(std::make_shared<T>()); }
@@ -78,15 +83,18 @@ struct Fault {
 
 struct Range {
   uintptr_t start = 0, size = 0;
-  bool holds(uintptr_t address, size_t bytes) const { return address - start <= size && bytes <= size - (address - start); }
+  bool holds(uintptr_t address, size_t bytes) const {
+    return address - start <= size && bytes <= size - (address - start);
+  }
 };
 
 // Why this thread's next call of the driver fails, or 0.
 CUresult refusal();
-#define ENTER(...)                                  \
+#define ENTER(...)                                      \
   shim::Call call(__func__ __VA_OPT__(, ) __VA_ARGS__); \
   if (const CUresult refused = shim::refusal()) return refused
-#define TRY(status) if (const CUresult failed = (status)) return failed
+#define TRY(status) \
+  if (const CUresult failed = (status)) return failed
 
 // The allocation that the device may use at this point of its work, or an empty range.
 Range allocation_at(uintptr_t address);

@@ -312,8 +312,8 @@ EXPORT CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* stat
   return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                                          const CUgraphNode** last, size_t* count) {
+EXPORT CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                          CUgraph* graph, const CUgraphNode** last, size_t* count) {
   ENTER(handle);
   TRY(cuStreamIsCapturing(handle, status));
   if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
@@ -362,7 +362,8 @@ EXPORT CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
   });
 }
 
-EXPORT CUresult cuUserObjectCreate(CUuserObject* object, void* state, CUhostFn destroy, unsigned count, unsigned flags) {
+EXPORT CUresult cuUserObjectCreate(CUuserObject* object, void* state, CUhostFn destroy, unsigned count,
+                                   unsigned flags) {
   ENTER();
   if (count != 1 || flags != CU_USER_OBJECT_NO_DESTRUCTOR_SYNC) return CUDA_ERROR_INVALID_VALUE;
   *object = objects.add(Shared<CUuserObject_st>(new CUuserObject_st{state, destroy}));

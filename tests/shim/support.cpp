@@ -77,7 +77,8 @@ bool run_program(const std::vector<string>& arguments) {
   pid_t child;
   int status = 1;
   if (posix_spawn(&child, pointers[0], nullptr, nullptr, pointers.data(), environment)) return false;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
   return status == 0;
 }
 

@@ -80,7 +80,7 @@ fn build(compiler: &Path, tools: &Path) -> std::io::Result<PathBuf> {
         if name == NAMES[0].0 {
             command.args(["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "all.cc"]);
             command.args(["-fcf-protection=none", "-Wl,-Bsymbolic-functions"]);
-            command.args(sanitize.then_some(["-fsanitize=address", "-g1"]).iter().flatten());
+            command.args(sanitize.then_some(["-fsanitize=address", "-g1", "-O0"]).iter().flatten());
             for include in ["toolkit/include", "cudnn-9.19/include"] {
                 command.arg("-isystem").arg(tools.join(include));
             }

@@ -65,8 +65,9 @@ fn constants_that_one_stream_folded_are_ready_for_another() {
     let (plan, [x_id, y_id]) = g.build([x_in, x_in + g.constant(&w).sum([0])], &Options::new()).unwrap();
     let ([(_, first), (own, second)], mut ys) =
         ([(); 2].map(|()| new_stream()), [(); 2].map(|()| plan.empty(y_id).unwrap()));
-    for (stream, y) in [first, second].into_iter().zip(&mut ys) {
-        plan.bind().input(x_id, &x).output(y_id, y).stream(stream).execute().unwrap();
+    for ((stream, launches), y) in [(first, 2), (second, 1)].into_iter().zip(&mut ys) {
+        let execute = || plan.bind().input(x_id, &x).output(y_id, y).stream(stream).execute().unwrap();
+        Calls::of(&device, execute).expect("cuLaunchKernel", launches).expect_no_wait();
     }
     own.synchronize().unwrap();
     assert_eq!(ys[1].to_vec::<f32>().unwrap(), [5.0, 6.0, 4.0, 7.0]);
