@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Error, Result, ensure};
 use clap::Parser;
 use gpu_jit::Module;
-use gpu_jit_examples::bert::{Batch, Bert, ENCODER};
+use gpu_jit_examples::bert::{Bert, ENCODER};
 use gpu_jit_examples::{Source, built, finish, newest_plan};
 use tokenizers::TruncationParams;
 
@@ -67,7 +67,7 @@ fn run(args: &Args) -> Result<()> {
     let module = args.module.as_ref().map(|folder| unsafe { Module::open(folder)?.load(device) }).transpose()?;
 
     let answer = |texts: &[String]| -> Result<()> {
-        let batch = Batch::new(&texts.iter().map(tokens).collect::<Result<Vec<_>>>()?, 1, device)?;
+        let batch = model.batch(&texts.iter().map(tokens).collect::<Result<Vec<_>>>()?, 1)?;
         let timed = || {
             let start = Instant::now();
             let output = match &module {

@@ -47,16 +47,17 @@ fn check_minilm(args: &Args, model: &Bert, [batch, tokens]: [usize; 2], dynamic:
     let cases = cases.iter().filter(|case| case.ids.len() <= tokens).cycle().take(batch);
     let (texts, mut expected): (Vec<_>, Vec<_>) = cases.map(|case| (case.ids.clone(), case.embedding.clone())).unzip();
     if let Some(source) = second_opinion(args) {
-        let checkpoint = Bert::open(&source)?;
-        expected = vec![Bert::load(&checkpoint)?.embed(&Batch::new(&texts, 1, &checkpoint.device)?, true)?.to_vec()?];
+        let other = Bert::load(&Bert::open(&source)?)?;
+        expected = vec![embed(&other, &other.batch(&texts, 1)?, true)?];
     }
-    ensure_close(&model.embed(&Batch::new(&texts, tokens, &args.device)?, dynamic)?.to_vec()?, &expected.concat(), 1e-4)
+    ensure_close(&embed(model, &model.batch(&texts, tokens)?, dynamic)?, &expected.concat(), 1e-4)
 }
 
 /// Loads MiniLM, and gives it with a batch of this shape that has no padding.
 fn minilm_with_batch(args: &Args, batch: usize, tokens: usize) -> Result<(Bert, Batch)> {
-    let batch = Batch::new(&random_texts(batch, tokens, &mut Random::new(0)), tokens, &args.device)?;
-    Ok((Bert::load(&Bert::open(&source(args))?)?, batch))
+    let model = Bert::load(&Bert::open(&source(args))?)?;
+    let batch = model.batch(&random_texts(batch, tokens, &mut Random::new(0)), tokens)?;
+    Ok((model, batch))
 }
 
 fn embed(model: &Bert, batch: &Batch, dynamic: bool) -> Result<Vec<f32>> {
@@ -78,7 +79,7 @@ pub fn minilm_dynamic(args: &Args) -> Result<Row> {
     let (model, mut random) = (Bert::load(&Bert::open(&source(args))?)?, Random::new(0));
     let mut batch = || {
         let (size, tokens) = (1 + random.below(8), 4 + random.below(61));
-        Batch::new(&random_texts(size, tokens, &mut random), tokens, &args.device)
+        model.batch(&random_texts(size, tokens, &mut random), tokens)
     };
     let batches = (0..200).map(|_| batch()).collect::<Result<Vec<_>, _>>()?;
     batches.iter().try_for_each(|batch| embed(&model, batch, true).map(drop))?;

@@ -45,7 +45,9 @@ impl Peer {
                 let repo = Repo::open(bert::DEFAULT.0)?;
                 let mut command = Command::new("cargo");
                 command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/candle")).env("RAYON_NUM_THREADS", threads);
-                command.args("run --release --quiet --features peer --example minilm_peer --".split(' '));
+                command.args(["run", "--release", "--quiet", "--package", "candle-peer", "--"]);
+                // Like the scripts, it keeps freed memory mapped.
+                command.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", i32::MAX.to_string());
                 command.args([repo.file("config.json")?, repo.file("model.safetensors")?]);
                 return Ok(command);
             }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use gpu_jit::prelude::*;
 use serde::Deserialize;
 
+use crate::checkpoint::check_tokens;
 use crate::{Checkpoint, Source};
 
 /// The name of the model's function in the registry of caches.
@@ -95,6 +96,8 @@ impl Bert {
         let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
         ensure!(config.hidden_act == "gelu", "the activation {} is not supported", config.hidden_act);
         ensure!(positions == "absolute", "{positions} position embeddings are not supported");
+        let heads = config.num_attention_heads;
+        ensure!(heads > 0 && config.hidden_size.is_multiple_of(heads), "{heads} heads do not divide the hidden size");
 
         let prefix = if checkpoint.contains("bert.embeddings.word_embeddings.weight") { "bert." } else { "" };
         let mut weights = BTreeMap::new();
@@ -124,6 +127,16 @@ impl Bert {
         Ok(Self { config, weights })
     }
 
+    /// Pads each text to the longest, or to `at_least` tokens.
+    pub fn batch(&self, texts: &[Vec<u32>], at_least: usize) -> Result<Batch> {
+        texts.iter().try_for_each(|text| check_tokens(text, self.config.vocab_size))?;
+        let length = texts.iter().map(Vec::len).fold(at_least, usize::max);
+        let padded = texts.iter().flat_map(|text| (0..length).map(|place| text.get(place)));
+        let (ids, mask): (Vec<u32>, Vec<bool>) = padded.map(|id| (id.copied().unwrap_or(0), id.is_some())).unzip();
+        let (shape, device) = ([texts.len(), length], self.weights["embeddings.LayerNorm.bias"].device());
+        Ok(Batch { ids: Tensor::from_slice(&ids, shape, device)?, mask: Tensor::from_slice(&mask, shape, device)? })
+    }
+
     /// The most tokens that a text may have.
     pub fn context(&self) -> usize {
         self.config.max_position_embeddings
@@ -134,15 +147,4 @@ impl Bert {
 pub struct Batch {
     ids: Tensor,
     mask: Tensor,
-}
-
-impl Batch {
-    /// Pads each text to the longest, or to `at_least` tokens.
-    pub fn new(texts: &[Vec<u32>], at_least: usize, device: &Device) -> gpu_jit::Result<Self> {
-        let length = texts.iter().map(Vec::len).fold(at_least, usize::max);
-        let padded = texts.iter().flat_map(|text| (0..length).map(|place| text.get(place)));
-        let (ids, mask): (Vec<u32>, Vec<bool>) = padded.map(|id| (id.copied().unwrap_or(0), id.is_some())).unzip();
-        let shape = [texts.len(), length];
-        Ok(Self { ids: Tensor::from_slice(&ids, shape, device)?, mask: Tensor::from_slice(&mask, shape, device)? })
-    }
 }

@@ -117,6 +117,14 @@ pub fn convert(tensor: Tensor, dtype: DType) -> gpu_jit::Result<Tensor> {
     if tensor.dtype() == dtype { Ok(tensor) } else { cast(&tensor, dtype) }
 }
 
+/// A lookup past the end of a table reads zeros, so a tokenizer that does not fit its model is refused here.
+pub fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        Some(token) => Err(anyhow!("the token {token} is not in the model's vocabulary of {vocabulary}")),
+        None => Ok(()),
+    }
+}
+
 /// Maps the one weights file, or each shard that the index names.
 fn map_weights(repo: &Repo) -> Result<Vec<Safetensors>> {
     #[derive(Deserialize)]

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use gpu_jit::prelude::*;
 use serde::Deserialize;
 
-use crate::checkpoint::convert;
+use crate::checkpoint::{check_tokens, convert};
 use crate::matrix::{Format, Matrix};
 use crate::{Checkpoint, Source};
 
@@ -110,9 +110,7 @@ impl Llama {
         self.cached.truncate(known.min(count.saturating_sub(1)));
         let mut logits = None;
         for chunk in tokens[self.cached.len()..].chunks(CHUNK) {
-            if let Some(token) = chunk.iter().find(|&&token| token as usize >= self.vocabulary) {
-                bail!("the token {token} is not in the model's vocabulary of {}", self.vocabulary);
-            }
+            check_tokens(chunk, self.vocabulary)?;
             let ids = Tensor::from_slice(chunk, [chunk.len()], self.decoder.norm.device())?;
             logits = Some(self.decoder.forward(Dyn::new(&ids, [0]), Runtime(self.cached.len()), &mut self.kv)?);
             self.cached.extend(chunk);
@@ -153,6 +151,7 @@ impl Llama {
         ensure!(activation == "silu", "the activation {activation} is not supported");
         ensure!(heads > 0, "config.json has no attention heads");
         let (kv_heads, head) = (config.num_key_value_heads.unwrap_or(heads), config.head_dim.unwrap_or(width / heads));
+        ensure!(heads.is_multiple_of(kv_heads), "{kv_heads} key and value heads do not divide {heads} attention heads");
         let context = context.min(config.max_position_embeddings);
         // A GPU multiplies half types directly. A CPU widens them in any case.
         let dtype = format.float().filter(|_| device.is_cuda()).unwrap_or(DType::F32);

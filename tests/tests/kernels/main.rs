@@ -3,7 +3,6 @@
 mod cubin;
 mod custom;
 mod engines;
-mod lab;
 mod script;
 mod workloads;
 
