@@ -130,7 +130,8 @@ fn main() -> Result<()> {
     println!("{:<20}{:>7}{:>12}{:>13}{:>7}{:>13}  target", "", "hit", "whole call", "allocations", "ns", "two threads");
     for (case, (name, target)) in CASES.into_iter().enumerate() {
         let (mut call, mut result) = (warm(case)?, Ok(()));
-        let allocations = allocation_counter::measure(|| result = counted(&mut call)).count_total as f64 / f64::from(CALLS);
+        let allocations =
+            allocation_counter::measure(|| result = counted(&mut call)).count_total as f64 / f64::from(CALLS);
         result?;
         let (one, two) = (nanoseconds(case, 1)?, nanoseconds(case, 2)?);
         let count = |whole| instructions(case, whole).inspect_err(|error| eprintln!("{error:#}"));

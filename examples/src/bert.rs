@@ -103,7 +103,8 @@ impl Bert {
         let mut weights = BTreeMap::new();
         let mut read = |name: String, shape: &[usize]| {
             let tensor = checkpoint.weight(&format!("{prefix}{name}"), shape, DType::F32)?;
-            anyhow::Ok(drop(weights.insert(name, tensor)))
+            weights.insert(name, tensor);
+            anyhow::Ok(())
         };
         let (width, wide) = (config.hidden_size, config.intermediate_size);
         read("embeddings.word_embeddings.weight".into(), &[config.vocab_size, width])?;

@@ -178,7 +178,7 @@ fn faults(cases: &[Case], device: &Device) -> Vec<String> {
 /// Prints the count past the harness's capture, and the faults within it. Gives whether all passed.
 fn tally(what: &str, total: usize, faults: &[String]) -> bool {
     use std::io::Write;
-    writeln!(std::io::stderr(), "torch_ops {what}: {} passed of {total}", total - faults.len()).unwrap();
+    let _ = writeln!(std::io::stderr(), "torch_ops {what}: {} passed of {total}", total - faults.len());
     faults.iter().for_each(|fault| println!("{what}: {fault}"));
     faults.is_empty()
 }

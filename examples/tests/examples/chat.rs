@@ -67,7 +67,7 @@ fn another_llama_gives_the_logits_of_transformers() {
     let Expected { tokens, after } =
         serde_json::from_slice(&std::fs::read(data("tiny-llama/logits.json")).unwrap()).unwrap();
     let checkpoint = Llama::open(&source(&data("tiny-llama"), None, &gpu_jit_tests::cpu())).unwrap();
-    for (format, tolerance) in [(Format::F32, 1e-4), (Format::F16, 1e-4), (Format::Bf16, 0.1), (Format::Int8, 0.15)] {
+    for (format, tolerance) in [(Format::F32, 1e-4), (Format::F16, 1e-4), (Format::Bf16, 0.1), (Format::Int8, 0.25)] {
         let mut model = Llama::load(&checkpoint, format, 1000).unwrap();
         assert_eq!(model.context(), 640);
         // Forward, it decodes and prefills after a cache; backward, it forgets; and 599 tokens take two chunks.

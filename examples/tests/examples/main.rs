@@ -18,7 +18,7 @@ fn quickstart_prints_the_norm() {
     // The first row of the sum is 2, 3, 4, 5, whose root mean square is 3.674.
     let text = example("quickstart").succeeds();
     assert_eq!(text.matches("[0.544, 0.816, 2.177, 2.722, 0.000, 0.535, 2.138, 3.207]").count(), 2, "{text}");
-    assert!(text.contains("1 kernel,"), "{text}");
+    assert!(text.contains(", 1 kernel\n"), "{text}");
 }
 
 #[test]

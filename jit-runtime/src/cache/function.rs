@@ -11,7 +11,7 @@ use super::registry;
 use super::store::Store;
 use super::verify;
 use crate::error::Result;
-use crate::key::{Described, Tag, Walk};
+use crate::key::{Described, Walk};
 use crate::options::{Heur, Options};
 
 /// The arguments of an attribute.
@@ -85,9 +85,7 @@ pub(super) struct Call {
 impl Call {
     #[inline(always)]
     pub fn key<'a>(&self) -> Walk<'a> {
-        let mut walk = Walk::new(self.settings.dynamic, self.missed);
-        walk.typed(Tag::Function, 0, self.instance);
-        walk
+        Walk::new(self.instance, self.settings.dynamic, self.missed)
     }
 
     /// Takes the walk of a call that found nothing.

@@ -41,12 +41,14 @@ impl<V: Send + Sync + 'static> Cached for Compiled<V> {
 }
 
 impl<V: Returns + 'static> Compiled<V> {
-    #[inline]
+    #[inline(always)]
     pub fn of(shared: &Shared) -> &Self {
         let any: &dyn Any = &**shared;
         any.downcast_ref().expect("the key holds the instantiation, which has one result type")
     }
 }
+
+type Trace<V> = (Graph, Traced, Wiring<V>);
 
 /// Runs a body, given a way to make its `g`. It gives that graph, if it made it, and what the body returned.
 pub(super) type Body<'b, R> = &'b dyn Fn(&dyn Fn() -> Graph) -> (Option<Graph>, R);
@@ -81,12 +83,7 @@ impl Call {
         Ok(shared)
     }
 
-    fn trace<R: Outcome>(
-        &self,
-        described: &Described,
-        run: bool,
-        body: Body<R>,
-    ) -> Result<(Graph, Traced, Wiring<R::Values>), R::Error> {
+    fn trace<R: Outcome>(&self, described: &Described, run: bool, body: Body<R>) -> Result<Trace<R::Values>, R::Error> {
         let name = self.store.name.rsplit("::").next().unwrap_or_default();
         let new = || Graph::new(&described.device.clone().unwrap_or_else(Device::best)).name(name);
         let mut scope = Scope::new(&described.listed, run, self.settings.dynamic);
@@ -118,6 +115,7 @@ impl Function {
     }
 }
 
+#[inline]
 fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
     let Compiled { plan, wiring } = Compiled::<R::Values>::of(shared);
     Ok((plan.clone(), arranged(&wiring.values, &wiring.uids)))

@@ -1,6 +1,6 @@
 //! The cache as a public type.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -100,14 +100,14 @@ impl<V: Clone + Send + Sync + 'static> Cache<V> {
     }
 
     fn find(&self, key: &(impl CacheKey + ?Sized)) -> Option<V> {
-        let mut walk = Walk::new(false, false);
+        let mut walk = Walk::new(TypeId::of::<()>(), false, false);
         walk.field("key", key);
         self.store.get(&walk.key, Shared::clone).as_ref().map(Plain::read)
     }
 }
 
 fn describe(key: &(impl CacheKey + ?Sized)) -> Result<Described> {
-    let mut walk = Walk::new(false, true);
+    let mut walk = Walk::new(TypeId::of::<()>(), false, true);
     walk.field("key", key);
     walk.described()
 }

@@ -23,11 +23,12 @@ pub struct RunCall<R, O> {
     call: Call,
     built: Option<Built>,
     finish: fn(Result<Shared>, &mut KeyWriter<'_>) -> O,
-    compile: fn(&Call, Result<Described>, Body<R>) -> Result<Built, O>,
+    compile: Compile<R, O>,
 }
 
 /// The entry that a miss found or built, and its key.
 type Built = Box<(Shared, Described)>;
+type Compile<R, O> = fn(&Call, Result<Described>, Body<R>) -> Result<Built, O>;
 
 impl Function {
     /// Starts a call that gives tensors.
@@ -143,7 +144,12 @@ pub trait Output: Sized {
 
 impl Output for Tensor {
     fn run(arguments: Arguments<'_, '_>) -> Result<SmallVec<[Self; 4]>> {
-        arguments.plan.run(|input| arguments.input(input), |symbol| arguments.scalar(symbol), None)
+        arguments.plan.run(
+            #[inline(always)]
+            |input| arguments.input(input),
+            |symbol| arguments.scalar(symbol),
+            None,
+        )
     }
 }
 

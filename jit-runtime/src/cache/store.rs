@@ -87,7 +87,7 @@ impl Store {
         Self { name, capacity, state: Mutex::default(), shards: std::array::from_fn(|_| Shard::default()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn front(&self) -> MutexGuard<'_, Front> {
         static THREADS: AtomicUsize = AtomicUsize::new(1);
         thread_local!(static NUMBER: Cell<usize> = const { Cell::new(0) });
@@ -98,12 +98,15 @@ impl Store {
     }
 
     /// Looks `key` up, and counts a hit. `read` runs under a lock, so it only clones handles.
-    #[inline]
+    #[inline(always)]
     pub fn get<R>(&self, key: &Key, read: impl FnOnce(&Shared) -> R) -> Option<R> {
         let mut guard = self.front();
         let front = &mut *guard;
-        let newest = front.newest.as_ref().filter(|newest| *newest.0 == *key);
-        if let Some(value) = newest.map(|newest| &newest.1).or_else(|| front.values.get(key)) {
+        let value = match &front.newest {
+            Some((newest, value)) if **newest == *key => Some(value),
+            _ => find(&front.values, key),
+        };
+        if let Some(value) = value {
             front.hits += 1;
             return Some(read(value));
         }
@@ -233,6 +236,11 @@ impl Store {
         let state = lock(&self.state);
         state.order.iter().filter_map(|key| state.entries[key].value.plan().cloned()).collect()
     }
+}
+
+#[inline(never)]
+fn find<'v>(values: &'v FxHashMap<Arc<Key>, Shared>, key: &Key) -> Option<&'v Shared> {
+    values.get(key)
 }
 
 /// Ends a build however it goes, and wakes those who wait for it.

@@ -90,7 +90,7 @@ impl Drop for Close {
     fn drop(&mut self) {
         STATE.0.fetch_and(!OPEN, Relaxed);
         let mut spins = 0;
-        while STATE.0.load(Acquire) % OPEN != 0 {
+        while !STATE.0.load(Acquire).is_multiple_of(OPEN) {
             pause(&mut spins);
         }
     }

@@ -157,9 +157,9 @@ impl Domain<'_> {
 
     /// Replaces the leaves for which `leaf` gives an expression over this domain, and simplifies.
     pub fn substitute(self, expr: &Expr, leaf: &impl Fn(&Atom) -> Option<Expr>) -> Expr {
-        let inner = |expr| self.substitute(expr, leaf);
-        let atom = |atom| match atom {
-            &Atom::Div(ref a, ref b) => self.div(&inner(a), &inner(b)),
+        let inner = |expr: &Expr| self.substitute(expr, leaf);
+        let atom = |atom: &Atom| match atom {
+            Atom::Div(a, b) => self.div(&inner(a), &inner(b)),
             Atom::Mod(a, b) => self.rem(&inner(a), &inner(b)),
             Atom::Min(a, b) => self.min(&inner(a), &inner(b)),
             Atom::Max(a, b) => self.max(&inner(a), &inner(b)),

@@ -106,16 +106,19 @@ impl Builder {
             return Ok(());
         }
         limits::bounded(left).and(limits::bounded(right))?;
-        let (slack, proved) = (right - left, |expr: &Expr| Domain::NONE.non_negative(expr));
-        if relation == Relation::AtMost && proved(&slack) {
+        if relation == Relation::AtMost && Domain::NONE.non_negative(&(right - left)) {
             return Ok(());
         }
-        if proved(&(-slack.clone() - 1)) || (relation == Relation::Equal && proved(&(slack - 1))) {
-            let message = message.replace("{left}", &left.to_string()).replace("{right}", &right.to_string());
-            return Err(err!(Graph, "{message}"));
-        }
+        refute(left, relation, right, message)?;
         self.guard(Guard { left: left.clone(), relation, right: right.clone(), message: message.into() });
         Ok(())
+    }
+
+    /// Refuses a graph that no call could run, because a later guard fixes a size against an earlier one.
+    pub fn check_guards(&self) -> Result<()> {
+        self.ir.signature.guards.iter().try_for_each(|Guard { left, relation, right, message }| {
+            refute(&self.resolve(left), *relation, &self.resolve(right), message)
+        })
     }
 
     pub fn equal(&mut self, left: &Expr, right: &Expr, message: &str) -> Result<()> {
@@ -285,4 +288,14 @@ impl Builder {
         self.latest[input as usize] = Some(version);
         Ok(Some(Alias { input, version, writable: true }))
     }
+}
+
+/// Fails with `message` if the relation holds for no values of the symbols.
+fn refute(left: &Expr, relation: Relation, right: &Expr, message: &str) -> Result<()> {
+    let above = |a: &Expr, b: &Expr| Domain::NONE.non_negative(&(a - b - 1));
+    if above(left, right) || (relation == Relation::Equal && above(right, left)) {
+        let message = message.replace("{left}", &left.to_string()).replace("{right}", &right.to_string());
+        return Err(err!(Graph, "{message}"));
+    }
+    Ok(())
 }

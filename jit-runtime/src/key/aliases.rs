@@ -34,24 +34,30 @@ impl<'a> KeyWriter<'a> {
         if table.len() < 8 * count {
             table.resize((8 * count).next_power_of_two(), 0);
         }
-        let (shift, mask) = (64 - table.len().ilog2(), table.len() - 1);
-        let slots = std::mem::take(&mut self.slots);
+        let (shift, slots) = (64 - table.len().ilog2(), std::mem::take(&mut self.slots));
         for (slot, entry) in slots.iter().zip(base..) {
-            let mut place = ((slot.address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
-            loop {
-                let Some(first) = table[place].checked_sub(base) else {
-                    table[place] = entry;
-                    break;
-                };
-                if self.same(&slots[first as usize], slot) {
-                    self.write_alias((entry - base) as usize, first as usize);
-                    break;
-                }
-                place = (place + 1) & mask;
+            let place = ((slot.address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
+            match table.get_mut(place) {
+                Some(free) if *free < base => *free = entry,
+                _ => self.probe(&slots, &mut table, place, base, entry),
             }
         }
         self.slots = slots;
         self.aliases = Aliases { table, base: base + count as u64 };
+    }
+
+    /// From a place that is taken, finds the slot that `entry` repeats, or else a free place for it.
+    #[cold]
+    #[inline(never)]
+    fn probe(&mut self, slots: &[Slot<'a>], table: &mut [u64], mut place: usize, base: u64, entry: u64) {
+        let later = (entry - base) as usize;
+        while let Some(first) = table[place].checked_sub(base) {
+            if self.same(&slots[first as usize], &slots[later]) {
+                return self.write_alias(later, first as usize);
+            }
+            place = (place + 1) & (table.len() - 1);
+        }
+        table[place] = entry;
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::CacheKey;
-use super::writer::{KeyWriter, Step, Tag};
+use super::writer::{KeyWriter, Tag};
 use crate::trace::inputs::{Dyn, ForeignTensor, via};
 
 /// Registers a key function for another crate's type. The type can then be an argument of any cached
@@ -136,7 +136,7 @@ impl<'a, T: ?Sized> Fallback<'a, T> for Part<&'a T> {
     where
         T: Extern<Via>,
     {
-        key.within(Step::Field(name), |key| self.0.write(key));
+        key.within(name, |key| self.0.write(key));
     }
 }
 
@@ -145,6 +145,6 @@ impl<'a, T: ?Sized> Fallback<'a, T> for Part<&'a mut T> {
     where
         T: Extern<Via>,
     {
-        key.within(Step::Field(name), |key| self.0.write_mut(key));
+        key.within(name, |key| self.0.write_mut(key));
     }
 }

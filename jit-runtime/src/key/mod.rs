@@ -9,6 +9,7 @@ mod func;
 mod notes;
 mod std_types;
 mod tensors;
+mod walk;
 mod writer;
 
 use std::any::{TypeId, type_name};
@@ -17,8 +18,9 @@ pub use extern_types::{Extern, Fallback, Part};
 pub use func::Func;
 pub(crate) use notes::{Change, Description};
 pub(crate) use tensors::foreign_keys;
-pub(crate) use writer::{Described, Holder, Key, Tag};
-pub use writer::{KeyWriter, Walk};
+pub use walk::Walk;
+pub use writer::KeyWriter;
+pub(crate) use writer::{Described, Holder, Key};
 
 /// A value that can be part of a cache key. Derive it, or write each part that a plan may depend on.
 ///

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::writer::{Described, Holder, KeyWriter, Step};
+use super::writer::{Described, Holder, KeyWriter};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::layout::{DeviceId, Layout};
@@ -58,6 +58,23 @@ impl Display for Change<'_> {
     }
 }
 
+/// One step of the path to a part: a field's name, or an index.
+pub(super) trait Step {
+    fn extend(self, path: &mut String);
+}
+
+impl Step for &str {
+    fn extend(self, path: &mut String) {
+        path.extend([if path.is_empty() || self.is_empty() { "" } else { "." }, self]);
+    }
+}
+
+impl Step for usize {
+    fn extend(self, path: &mut String) {
+        *path += &format!("[{self}]");
+    }
+}
+
 /// What is known of a slot beyond what the slot holds.
 struct SlotNote {
     name: String,
@@ -77,19 +94,10 @@ pub(super) struct Notes {
 }
 
 impl Notes {
-    #[cold]
-    pub fn new() -> Box<Self> {
-        Box::default()
-    }
-
     /// Gives the length to go back to.
-    pub fn enter(&mut self, step: Step) -> usize {
+    pub fn enter(&mut self, step: impl Step) -> usize {
         let length = self.path.len();
-        match step {
-            Step::Field(name) if length == 0 || name.is_empty() => self.path += name,
-            Step::Field(name) => self.path.extend([".", name]),
-            Step::Index(index) => self.path += &format!("[{index}]"),
-        }
+        step.extend(&mut self.path);
         length
     }
 

@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use super::CacheKey;
-use super::writer::{KeyWriter, Step, Tag};
+use super::writer::{KeyWriter, Tag};
 use crate::__frames_itself;
 
 /// Implements `CacheKey` from its shared walk, and from its mutable one if that differs.
@@ -78,7 +78,7 @@ impl<'a> KeyWriter<'a> {
         }
         self.note("length", || items.len());
         for (index, item) in items.enumerate() {
-            self.within(Step::Index(index), |key| write(key, item));
+            self.within(index, |key| write(key, item));
         }
     }
 }

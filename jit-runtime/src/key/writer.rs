@@ -1,27 +1,26 @@
-//! The buffers that a walk fills. Each thread reuses its own, so that a hit allocates nothing.
+//! A key, and the buffers that a walk of the arguments fills.
 
 use std::any::{Any, TypeId, type_name};
-use std::cell::Cell;
 use std::fmt::Display;
 use std::hash::{Hash, Hasher};
-use std::mem::{ManuallyDrop, transmute};
-use std::ops::{Deref, DerefMut};
 
 use super::CacheKey;
 use super::aliases::Aliases;
-use super::notes::{Description, Notes};
+use super::notes::{Description, Notes, Step};
 use super::tensors::Freedom;
+use super::walk::Walk;
 use crate::device::Device;
-use crate::error::Result;
 use crate::layout::Layout;
 use crate::tensor::{Tensor, TensorRef};
 use crate::trace::inputs::Listed;
 
 /// A word is a tag with its payload, or the address of an interned layout, which is even.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
+    /// The instantiation of the function that it is for.
+    pub(super) instance: TypeId,
     pub(super) words: Vec<u64>,
-    /// One for each tag that stands for a type.
+    /// One for each tag that stands for a type, unless it says that it repeats the last.
     types: Vec<TypeId>,
 }
 
@@ -31,7 +30,9 @@ impl Key {
         fn shared<T: PartialEq>(a: &[T], b: &[T]) -> usize {
             a.iter().zip(b).filter(|(a, b)| a == b).count()
         }
-        shared(&self.words, &other.words) + shared(&self.types, &other.types)
+        shared(&self.words, &other.words)
+            + shared(&self.types, &other.types)
+            + usize::from(self.instance == other.instance)
     }
 }
 
@@ -49,6 +50,9 @@ pub(crate) enum Tag {
     Text, Sequence, Tuple, Map, Set, Some, None, Variant, Start, End, Function,
     DType, Heur, Device, Description, Dynamic, Runtime, Alias, Failed,
 }
+
+/// In the payload of a tag whose type is that of the last such tag, as in a list of layers.
+const REPEATS_TYPE: u64 = 1 << 55;
 
 /// A tensor or a run-time scalar that the walk met.
 pub(crate) struct Slot<'a> {
@@ -87,29 +91,66 @@ pub struct KeyWriter<'a> {
     /// Whether it walks a temporary, for another writer.
     pub(super) nested: bool,
     pub(super) aliases: Aliases,
-    /// The next spare writer of this thread.
-    next: Option<Box<KeyWriter<'static>>>,
+    /// The last of the key's types, or the type of `()`.
+    last_type: TypeId,
 }
 
 impl<'a> KeyWriter<'a> {
+    pub(super) fn empty() -> Self {
+        let none = TypeId::of::<()>();
+        Self {
+            key: Key { instance: none, words: Vec::new(), types: Vec::new() },
+            slots: Vec::new(),
+            clones: Vec::new(),
+            loans: Vec::new(),
+            origins: Vec::new(),
+            owns: false,
+            freedom: Freedom::None,
+            notes: None,
+            plain: true,
+            nested: false,
+            aliases: Aliases::default(),
+            last_type: none,
+        }
+    }
+
+    /// Drops every borrow, and keeps the memory.
+    #[inline(always)]
+    pub(super) fn clear(&mut self) {
+        #[cold]
+        fn release(writer: &mut KeyWriter) {
+            writer.clones.clear();
+            writer.loans.clear();
+            writer.origins.clear();
+            (writer.owns, writer.freedom, writer.notes, writer.plain) = (false, Freedom::None, None, true);
+        }
+        self.key.words.clear();
+        self.key.types.clear();
+        self.slots.clear();
+        self.last_type = TypeId::of::<()>();
+        if self.owns || !self.plain {
+            release(self);
+        }
+    }
+
     /// Writes a part. `name` explains a rebuild, and is not in the key.
     #[inline]
     pub fn field<T: CacheKey + ?Sized>(&mut self, name: &str, value: &'a T) {
-        self.within(Step::Field(name), |key| key.add(value));
+        self.within(name, |key| key.add(value));
     }
 
     /// Writes a part whose tensors `g.update` may write.
     #[inline]
     pub fn field_mut<T: CacheKey + ?Sized>(&mut self, name: &str, value: &'a mut T) {
-        self.within(Step::Field(name), |key| key.add_mut(value));
+        self.within(name, |key| key.add_mut(value));
     }
 
     /// Writes a part that was computed for the purpose. `g.input` can find a [`Tensor`] in it, but no foreign one.
     pub fn temporary<T: CacheKey + ?Sized>(&mut self, name: &str, value: &T) {
-        let mut inner = Walk::start(self.freedom, self.notes.take());
-        inner.nested = true;
+        let mut inner = Walk::start(self.key.instance, self.freedom, self.notes.take());
+        (inner.nested, inner.last_type) = (true, self.last_type);
         inner.field(name, value);
-        inner.nested = false;
+        (inner.nested, self.last_type) = (false, inner.last_type);
         self.owns |= inner.owns;
         self.origins.append(&mut inner.origins);
         self.notes = inner.notes.take();
@@ -170,22 +211,25 @@ impl<'a> KeyWriter<'a> {
 
     #[inline]
     pub(crate) fn typed(&mut self, tag: Tag, payload: usize, id: TypeId) {
+        if id == self.last_type {
+            return self.tag(tag, REPEATS_TYPE | payload as u64);
+        }
         self.tag(tag, payload as u64);
         self.key.types.push(id);
+        self.last_type = id;
     }
 
     /// Runs `write` one step further down the path that notes are filed under.
-    #[inline]
-    pub(super) fn within(&mut self, step: Step, write: impl FnOnce(&mut Self)) {
+    #[inline(always)]
+    pub(super) fn within(&mut self, step: impl Step, write: impl FnOnce(&mut Self)) {
         #[cold]
         #[inline(never)]
-        fn noted<'a>(key: &mut KeyWriter<'a>, step: Step, write: impl FnOnce(&mut KeyWriter<'a>)) {
+        fn noted<'a>(key: &mut KeyWriter<'a>, step: impl Step, write: impl FnOnce(&mut KeyWriter<'a>)) {
             let length = key.notes.as_mut().map_or(0, |notes| notes.enter(step));
             write(key);
             key.notes.iter_mut().for_each(|notes| notes.leave(length));
         }
-        // Most parts test `plain` next, so asking it first saves them a test.
-        if self.plain || self.notes.is_none() { write(self) } else { noted(self, step, write) }
+        if self.plain { write(self) } else { noted(self, step, write) }
     }
 
     /// Records, for people, one fact that was just written.
@@ -219,12 +263,6 @@ impl<'a> KeyWriter<'a> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Step<'n> {
-    Field(&'n str),
-    Index(usize),
-}
-
 /// All that a miss needs of its arguments. It borrows none of them.
 pub(crate) struct Described {
     pub key: Key,
@@ -234,100 +272,4 @@ pub(crate) struct Described {
     pub listed: Vec<Listed>,
     /// That of the first `Device` among the arguments, else that of the first tensor.
     pub device: Option<Device>,
-}
-
-thread_local!(static SPARE: Cell<Option<Box<KeyWriter<'static>>>> = const { Cell::new(None) });
-
-/// A writer on loan from its thread.
-pub struct Walk<'a>(ManuallyDrop<Box<KeyWriter<'a>>>);
-
-impl<'a> Walk<'a> {
-    #[inline]
-    pub(crate) fn new(dynamic: bool, described: bool) -> Self {
-        Self::start(if dynamic { Freedom::All } else { Freedom::None }, described.then(Notes::new))
-    }
-
-    #[inline]
-    fn start(freedom: Freedom, notes: Option<Box<Notes>>) -> Self {
-        let pop = |spare: &Cell<Option<Box<KeyWriter<'static>>>>| {
-            let mut writer = spare.take()?;
-            spare.set(writer.next.take());
-            Some(writer)
-        };
-        let mut writer = SPARE.try_with(pop).ok().flatten().unwrap_or_else(fresh);
-        writer.plain = notes.is_none() && matches!(freedom, Freedom::None);
-        writer.freedom = freedom;
-        if notes.is_some() {
-            writer.notes = notes;
-        }
-        // SAFETY: a spare writer holds no borrow, so it has any lifetime.
-        Self(ManuallyDrop::new(unsafe { transmute::<Box<KeyWriter<'static>>, Box<KeyWriter<'a>>>(writer) }))
-    }
-
-    /// The outcome of a walk that took notes, or what was wrong with an argument.
-    pub(crate) fn described(mut self) -> Result<Described> {
-        let notes = self.notes.take().unwrap_or_else(Notes::new);
-        notes.finish(&self)
-    }
-}
-
-#[cold]
-fn fresh() -> Box<KeyWriter<'static>> {
-    Box::new(KeyWriter {
-        key: Key::default(),
-        slots: Vec::new(),
-        clones: Vec::new(),
-        loans: Vec::new(),
-        origins: Vec::new(),
-        owns: false,
-        freedom: Freedom::None,
-        notes: None,
-        plain: true,
-        nested: false,
-        aliases: Aliases::default(),
-        next: None,
-    })
-}
-
-impl Drop for Walk<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        #[cold]
-        fn release(writer: &mut KeyWriter) {
-            writer.clones.clear();
-            writer.loans.clear();
-            writer.origins.clear();
-            (writer.owns, writer.notes) = (false, None);
-        }
-        // SAFETY: the field is not used again.
-        let mut writer = unsafe { ManuallyDrop::take(&mut self.0) };
-        writer.key.words.clear();
-        writer.key.types.clear();
-        writer.slots.clear();
-        if writer.owns || writer.notes.is_some() {
-            release(&mut writer);
-        }
-        // SAFETY: every borrow has just been dropped.
-        let mut writer = unsafe { transmute::<Box<KeyWriter<'_>>, Box<KeyWriter<'static>>>(writer) };
-        // While the thread exits there is no list, and the writer is dropped.
-        let _ = SPARE.try_with(|spare| {
-            writer.next = spare.take();
-            spare.set(Some(writer));
-        });
-    }
-}
-
-impl<'a> Deref for Walk<'a> {
-    type Target = KeyWriter<'a>;
-    #[inline]
-    fn deref(&self) -> &KeyWriter<'a> {
-        &self.0
-    }
-}
-
-impl DerefMut for Walk<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
 }

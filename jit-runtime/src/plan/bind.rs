@@ -56,7 +56,7 @@ impl Plan {
     }
 
     fn allocate(&self, uid: Uid, layouts: &[Option<Layout>]) -> Result<Tensor> {
-        match if let Slot::Output(at) = uid.0 { layouts.get(at) } else { None } {
+        match if let Slot::Output(at) = uid.slot() { layouts.get(at) } else { None } {
             Some(Some(layout)) => Tensor::allocate(layout.clone(), self.device(), self.device().backend().stream()),
             Some(None) => {
                 Err(self.refuse(uid, format_args!("has dynamic sizes: bind the inputs, and ask the binding")))
@@ -187,7 +187,7 @@ impl<'a> Bound<'a> {
 
     fn place(&self, uid: Uid) -> Option<usize> {
         let signature = self.plan.signature();
-        match uid.0 {
+        match uid.slot() {
             Slot::Input(at) if self.plan.captured().get(at)?.is_none() => Some(at),
             Slot::Output(at) if at < signature.outputs.len() => Some(signature.inputs.len() + at),
             _ => None,
@@ -210,7 +210,7 @@ impl<'a> Bound<'a> {
 
     fn replace_scalar(&mut self, uid: Uid, value: &Argument<'_>) -> Result<Option<i64>> {
         let plan = self.plan;
-        if let Slot::Scalar(at) = uid.0
+        if let Slot::Scalar(at) = uid.slot()
             && let Some(Symbol::Scalar { dtype, .. }) = plan.signature().symbols.get(at)
         {
             let value = value.symbol(*dtype).map_err(|error| plan.blame(error.context(plan.title(uid))))?;

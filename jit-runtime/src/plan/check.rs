@@ -64,7 +64,7 @@ impl Plan {
     #[track_caller]
     pub fn arrange(&self, uid: Uid, tensor: &Tensor) -> Result<Tensor> {
         let (signature, tensor) = (self.signature(), tensor.to_device(self.device())?);
-        let input = if let Slot::Input(at) = uid.0 { signature.inputs.get(at) } else { None };
+        let input = if let Slot::Input(at) = uid.slot() { signature.inputs.get(at) } else { None };
         let port = &input.ok_or_else(|| self.refuse(uid, format_args!("is not one of its inputs")))?.port;
         let (layout, mut symbols) = (tensor.layout(), vec![0; signature.symbols.len()]);
         let dense = contiguous(&layout.shape);

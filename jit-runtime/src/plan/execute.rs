@@ -51,8 +51,8 @@ impl Plan {
         stream: Option<RawStream>,
         mut allocate: impl FnMut(&Layout, RawStream) -> Result<usize>,
     ) -> Result<()> {
-        let (mut session, mut scratch) = (self.take_session(), None);
-        let inputs = self.captured().len();
+        let mut session = self.take_session();
+        let (mut scratch, inputs) = (session.scratch.take(), self.captured().len());
         for &symbol in &self.0.checks.scalars {
             session.set_symbol(symbol, scalar(symbol));
         }
@@ -70,9 +70,7 @@ impl Plan {
         self.ready(&mut session, &input, &mut scratch, None, stream)?;
         // SAFETY: the session is ready, and the outputs overlap nothing.
         let launched = unsafe { self.launch_all(&session, &mut scratch, stream) };
-        if let Some(scratch) = scratch {
-            scratch.release();
-        }
+        session.scratch = scratch.and_then(Scratch::release);
         self.give_session(session);
         launched
     }

@@ -11,6 +11,8 @@ use crate::layout::Layout;
 
 /// The most idle sessions of a plan, and the most idle workspaces of the process.
 const POOL: usize = 16;
+/// The largest workspace that an idle session keeps.
+const KEPT_BYTES: usize = 32 << 10;
 
 /// The state of one execution. The next finds it as it was left, and redoes only what has changed.
 #[derive(Default)]
@@ -34,6 +36,8 @@ pub(super) struct Session {
     pub derived: Vec<Weak<dyn Memory>>,
     /// Derived memory that no source owns: one is foreign, or it was only recorded in a capture.
     pub volatile: Vec<Arc<dyn Memory>>,
+    /// A small workspace on the host, which the back end would not pool.
+    pub scratch: Option<Scratch>,
     /// Room for the check of overlaps.
     pub spans: Vec<((usize, usize), usize)>,
 }
@@ -126,14 +130,16 @@ impl Scratch {
         Ok(held.insert(Self { memory, bytes, queue }).memory.address())
     }
 
-    /// To call once its work is enqueued.
+    /// To call once its work is enqueued. It comes back if the session should keep it.
     #[inline]
-    pub fn release(self) {
-        if self.queue.device.is_cuda() {
-            let mut idle = lock(&IDLE);
-            let oldest = (idle.len() >= POOL).then(|| idle.remove(0));
-            idle.push(self);
-            drop((idle, oldest));
+    pub fn release(self) -> Option<Self> {
+        if !self.queue.device.is_cuda() {
+            return (self.bytes <= KEPT_BYTES).then_some(self);
         }
+        let mut idle = lock(&IDLE);
+        let oldest = (idle.len() >= POOL).then(|| idle.remove(0));
+        idle.push(self);
+        drop((idle, oldest));
+        None
     }
 }

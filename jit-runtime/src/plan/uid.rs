@@ -10,10 +10,10 @@ use crate::graph::{Port, Role, Symbol};
 
 /// Names an input, an output or a run-time scalar of a plan.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Uid(pub(crate) Slot);
+pub struct Uid(u32);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Slot {
+/// A [`Uid`], unpacked from its low two bits and the rest. The limits of a graph keep indices small.
+pub(super) enum Slot {
     Input(usize),
     Output(usize),
     /// By the index of its symbol.
@@ -22,22 +22,31 @@ pub(crate) enum Slot {
 
 impl Uid {
     pub(crate) fn input(index: usize) -> Self {
-        Self(Slot::Input(index))
+        Self((index as u32) << 2)
     }
 
     pub(crate) fn output(index: usize) -> Self {
-        Self(Slot::Output(index))
+        Self((index as u32) << 2 | 1)
     }
 
     /// `symbol` is the scalar's place among all the signature's symbols.
     pub(crate) fn scalar(symbol: usize) -> Self {
-        Self(Slot::Scalar(symbol))
+        Self((symbol as u32) << 2 | 2)
+    }
+
+    #[inline]
+    pub(super) fn slot(self) -> Slot {
+        match (self.0 & 3, (self.0 >> 2) as usize) {
+            (0, index) => Slot::Input(index),
+            (1, index) => Slot::Output(index),
+            (_, symbol) => Slot::Scalar(symbol),
+        }
     }
 }
 
 impl fmt::Debug for Uid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
+        match self.slot() {
             Slot::Input(index) => write!(f, "input {index}"),
             Slot::Output(index) => write!(f, "output {index}"),
             Slot::Scalar(index) => write!(f, "scalar {index}"),
@@ -107,7 +116,7 @@ impl Parameter {
 impl fmt::Display for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}{}", self.name, if self.state { "mut " } else { "" }, self.dtype)?;
-        if matches!(self.uid.0, Slot::Scalar(_)) { Ok(()) } else { write!(f, "{:?}", self.shape) }
+        if matches!(self.uid.slot(), Slot::Scalar(_)) { Ok(()) } else { write!(f, "{:?}", self.shape) }
     }
 }
 
@@ -170,7 +179,7 @@ impl Plan {
     /// For messages: ``input `x` ``.
     pub(super) fn title(&self, uid: Uid) -> String {
         let signature = self.signature();
-        let named = match uid.0 {
+        let named = match uid.slot() {
             Slot::Input(at) => signature.inputs.get(at).map(|input| ("input", &input.port.name)),
             Slot::Output(at) => signature.outputs.get(at).map(|output| ("output", &output.port.name)),
             Slot::Scalar(at) => match signature.symbols.get(at) {

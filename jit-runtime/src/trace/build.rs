@@ -57,10 +57,8 @@ impl Graph {
 }
 
 /// `items` in the shape of `values`, which has as many.
+#[inline]
 pub(crate) fn arranged<R: Returns, T: Clone>(values: &R, items: &[T]) -> R::With<T> {
-    let mut place = 0;
-    values.map_values(&mut |_| {
-        place += 1;
-        items[place - 1].clone()
-    })
+    let mut items = items.iter();
+    values.map_values(&mut |_| items.next().expect("each value has an item").clone())
 }

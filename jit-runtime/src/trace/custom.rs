@@ -138,12 +138,11 @@ impl<'a> HostCall<'a> {
         let bytes = bytes.ok_or_else(|| err!(Argument, "there is no output {index}, or it was taken already"))?;
         let dtype = self.dtypes[self.inputs.len() + index];
         let count = elements::<T>(bytes, dtype).map_err(|error| error.context(format_args!("output {index}")))?;
+        if count == 0 {
+            return Ok(&mut []);
+        }
         // SAFETY: the bytes are `count` aligned elements, lent once, and zeros are a valid `T`.
-        Ok(if count == 0 {
-            &mut []
-        } else {
-            unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), count) }
-        })
+        Ok(unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), count) })
     }
 
     /// The values of the kernel's scalars, in order.

@@ -52,6 +52,7 @@ impl Graph {
                     _ => Uid::output(state.output(&mut builder, *value, current)? as usize),
                 });
             }
+            builder.check_guards()?;
             let mut ir = builder.ir;
             settle_roles(&mut ir);
             if bare == Bare::Bound {

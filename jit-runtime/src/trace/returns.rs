@@ -29,6 +29,7 @@ impl Returns for () {
 
 impl<R: Returns, const N: usize> Returns for [R; N] {
     type With<T> = [R::With<T>; N];
+    #[inline]
     fn map_values<T>(&self, replace: &mut impl FnMut(Value) -> T) -> Self::With<T> {
         self.each_ref().map(|part| part.map_values(replace))
     }
@@ -52,6 +53,7 @@ macro_rules! tuples {
     ($(($($part:ident $place:tt),*))*) => {$(
         impl<$($part: Returns),*> Returns for ($($part,)*) {
             type With<T> = ($($part::With<T>,)*);
+            #[inline]
             fn map_values<T>(&self, replace: &mut impl FnMut(Value) -> T) -> Self::With<T> {
                 ($(self.$place.map_values(replace),)*)
             }

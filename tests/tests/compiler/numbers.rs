@@ -90,8 +90,15 @@ fn integer_division_never_traps() {
             let [a, minus_one, zero] = [least, -1.0, 0.0].map(|value| filled(&[19], dtype, &device, |_| value));
             let (_, results) = run([&a, &minus_one, &zero], |[a, b, zero]| {
                 let quotients = [a.trunc_divide(b), a.floor_divide(b), a.trunc_divide(-1), a.floor_divide(-1)];
-                let rests =
-                    [a.fmod(b), a % b, a.fmod(-1), a % -1, a.trunc_divide(zero), a.floor_divide(zero), a % zero];
+                let rests = [
+                    a.fmod(b),
+                    a % b,
+                    a.fmod(-1),
+                    a.remainder(-1),
+                    a.trunc_divide(zero),
+                    a.floor_divide(zero),
+                    a % zero,
+                ];
                 <[Value; 11]>::try_from([&quotients[..], &rests].concat()).unwrap()
             });
             results[..4].iter().for_each(|quotient| assert_close(quotient, &[least; 19]));

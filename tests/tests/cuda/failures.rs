@@ -33,9 +33,9 @@ fn a_tensor_larger_than_the_device_is_an_error() {
 fn memory_that_runs_out_is_an_error_and_comes_back_when_tensors_are_dropped() {
     for settings in ["memory=50000000", "memory=50000000,pools=0"] {
         with_shim(settings, |device| {
-            let (chain, hoard) = (Chain::new(32, device), || Tensor::zeros([30_000_000], DType::U8, device));
+            let (chain, hoard) = (Chain::new(32, device), || Tensor::zeros([49_500_000], DType::U8, device));
             let held = hoard().unwrap();
-            assert_eq!(refused(hoard(), &["30000000 bytes"]).kind(), ErrorKind::OutOfMemory);
+            assert_eq!(refused(hoard(), &["49500000 bytes"]).kind(), ErrorKind::OutOfMemory);
             // cuBLASLt's workspace does not fit either.
             assert_eq!(refused(chain.bind(&chain.input(0), 0).run(), &["chain"]).kind(), ErrorKind::OutOfMemory);
             drop(held);

@@ -34,7 +34,8 @@ fn a_bound_plan_allocates_nothing_with_many_tensors_or_a_library() {
     let Some(device) = cuda() else { return };
     let ones = Tensor::from_slice(&[f16::ONE; 8 * 32 * 32], [1, 8, 32, 32], &device).unwrap();
     let filters = Tensor::from_slice(&[f16::ONE; 8 * 8 * 3 * 3], [8, 8, 3, 3], &device).unwrap();
-    let cases: [(Vec<&Tensor>, fn(&[Value]) -> Value, f32); 3] = [
+    type Body = fn(&[Value]) -> Value;
+    let cases: [(Vec<&Tensor>, Body, f32); 3] = [
         (vec![&ones; 40], |all| all.iter().copied().reduce(|sum, x| sum + x).unwrap(), 40.0),
         (vec![&ones; 2], |all| all[0].matmul(all[1]), 32.0),
         (vec![&ones, &filters], |all| all[0].conv2d(all[1], Conv::new()), 72.0),

@@ -70,7 +70,7 @@ fn an_index_out_of_range_reads_zero_and_writes_nothing() {
 fn a_copy_is_safe_from_a_later_update() {
     #[gpu_jit(run)]
     fn swap_halves(g: &Graph, x: &mut Tensor) -> Value {
-        let x = g.input(&*x);
+        let x = g.input(x);
         let (left, right) = (x.narrow(0, 0, 1), x.narrow(0, 1, 1));
         let old = left.copy();
         g.update(left, right);

@@ -8,8 +8,9 @@ use crate::{counting, read, refused, traced, traces, vector};
 
 #[test]
 fn results_have_the_shape_of_what_the_body_returns() {
+    type Nested = (Value, [Value; 1], Vec<Value>, Option<Value>);
     #[gpu_jit(run)]
-    fn nested(g: &Graph, x: &Tensor, count: i64) -> (Value, [Value; 1], Vec<Value>, Option<Value>) {
+    fn nested(g: &Graph, x: &Tensor, count: i64) -> Nested {
         let x = g.input(x);
         (-x, [x * 3], (0..count).map(|n| x + n).collect(), (count > 0).then_some(x))
     }

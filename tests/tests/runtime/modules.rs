@@ -155,7 +155,7 @@ fn a_closure_is_never_stored_so_a_cached_module_runs_the_live_one() {
         let g = graph(&cpu());
         let x = g.tensor("x", [1], [1]);
         // SAFETY: the CPU runs only the closure.
-        let [y] = unsafe { g.custom(kernel, &[x]) };
+        let [y] = unsafe { g.custom(kernel, [x]) };
         g.build([x, y + 1.0], &Options::new()).unwrap().0
     };
     let (plans, x) = ([2.0, 3.0].map(plan), floats(&[5.0], [1], &cpu()));

@@ -78,4 +78,5 @@ macro_rules! scalars {
 }
 scalars!(i64::from; bool => Bool, u8 => U8, i8 => I8, u32 => U32, i32 => I32, i64 => I64);
 scalars!(|int| i64::try_from(int).unwrap_or(i64::MAX); usize => I64, isize => I64);
-scalars!(|float| f64::from(float).to_bits() as i64; f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+scalars!(|float| f64::from(float).to_bits() as i64; f16 => F16, bf16 => BF16, f32 => F32);
+scalars!(|float: f64| float.to_bits() as i64; f64 => F64);

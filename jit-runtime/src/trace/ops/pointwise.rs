@@ -105,7 +105,7 @@ impl Value {
         }
         // Flooring the quotient would be wrong where that rounds up to a whole number.
         let (quotient, floored) = (self / divisor, ((self - rest) / divisor).round() - excess);
-        Ok(divisor.eq(0).where_(quotient, floored.eq(0).where_(quotient * 0, floored)))
+        Ok(divisor.eq(0).where_(quotient, floored.eq(0).where_(quotient * 0.0, floored)))
     }
 
     /// The remainder with the divisor's sign. `%` is the same.

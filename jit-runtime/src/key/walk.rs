@@ -1,0 +1,92 @@
+//! Each thread reuses its own writers, so that a hit allocates nothing.
+
+use std::any::TypeId;
+use std::cell::{Cell, RefCell};
+use std::mem::{ManuallyDrop, transmute};
+use std::ops::{Deref, DerefMut};
+
+use super::notes::Notes;
+use super::tensors::Freedom;
+use super::writer::{Described, KeyWriter};
+use crate::error::Result;
+
+type Spare = Box<KeyWriter<'static>>;
+
+// While a thread exits these are gone, and its writers are made and dropped.
+thread_local! {
+    static FIRST: Cell<Option<Spare>> = const { Cell::new(None) };
+    /// For walks within walks.
+    static OTHERS: RefCell<Vec<Spare>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A writer on loan from its thread.
+pub struct Walk<'a>(ManuallyDrop<Box<KeyWriter<'a>>>);
+
+impl<'a> Walk<'a> {
+    #[inline(always)]
+    pub(crate) fn new(instance: TypeId, dynamic: bool, described: bool) -> Self {
+        #[inline(never)]
+        fn special<'a>(instance: TypeId, dynamic: bool, described: bool) -> Walk<'a> {
+            Walk::start(instance, if dynamic { Freedom::All } else { Freedom::None }, described.then(Box::default))
+        }
+        if dynamic | described { special(instance, dynamic, described) } else { Self::plain(instance) }
+    }
+
+    pub(super) fn start(instance: TypeId, freedom: Freedom, notes: Option<Box<Notes>>) -> Self {
+        let mut walk = Self::plain(instance);
+        walk.plain = notes.is_none() && matches!(freedom, Freedom::None);
+        (walk.freedom, walk.notes) = (freedom, notes);
+        walk
+    }
+
+    #[inline(always)]
+    fn plain(instance: TypeId) -> Self {
+        #[cold]
+        fn another() -> Spare {
+            let spare = OTHERS.try_with(|others| others.borrow_mut().pop());
+            spare.ok().flatten().unwrap_or_else(|| Box::new(KeyWriter::empty()))
+        }
+        let mut writer = FIRST.try_with(Cell::take).ok().flatten().unwrap_or_else(another);
+        writer.key.instance = instance;
+        // SAFETY: a spare writer holds no borrow, so it has any lifetime.
+        Self(ManuallyDrop::new(unsafe { transmute::<Spare, Box<KeyWriter<'a>>>(writer) }))
+    }
+
+    /// The outcome of a walk that took notes, or what was wrong with an argument.
+    pub(crate) fn described(mut self) -> Result<Described> {
+        self.notes.take().unwrap_or_default().finish(&self)
+    }
+}
+
+impl Drop for Walk<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn shelve(writer: Spare) {
+            let _ = OTHERS.try_with(|others| others.borrow_mut().push(writer));
+        }
+        // SAFETY: the field is not used again.
+        let mut writer = unsafe { ManuallyDrop::take(&mut self.0) };
+        writer.clear();
+        // SAFETY: every borrow has just been dropped.
+        let writer = unsafe { transmute::<Box<KeyWriter<'_>>, Spare>(writer) };
+        if let Ok(Some(other)) = FIRST.try_with(|first| first.replace(Some(writer))) {
+            shelve(other);
+        }
+    }
+}
+
+impl<'a> Deref for Walk<'a> {
+    type Target = KeyWriter<'a>;
+    #[inline]
+    fn deref(&self) -> &KeyWriter<'a> {
+        &self.0
+    }
+}
+
+impl DerefMut for Walk<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
