@@ -56,16 +56,21 @@ const CASES: [(&str, &str); 4] = [
     ("300 weights, run", "hit of 15,000 instructions, no allocation"),
 ];
 
+/// Keeps the compiler from leaving out the work that gave `result`.
+fn seen<T>(result: T) {
+    black_box(&result);
+}
+
 /// A call of one case, with tensors of its own, whose next run is a hit.
 fn warm(case: usize) -> Result<Call> {
     let filled = |value: f32| Tensor::from_slice(&[value; 4], [4], &Device::cpu());
     let (mut x, w, bias) = (filled(2.0)?, filled(3.0)?, filled(1.0)?);
     let mut call: Call = match case {
-        0 => Box::new(move || black_box(planned(&x, &w, &bias)).map(drop)),
-        1 => Box::new(move || black_box(planned_dynamic(&x, &w, &bias)).map(drop)),
+        0 => Box::new(move || planned(&x, &w, &bias).map(seen)),
+        1 => Box::new(move || planned_dynamic(&x, &w, &bias).map(seen)),
         2 => {
             ensure!(computed(&x, &w, &bias)?.to_vec::<f32>()? == [7.0; 4], "a wrong result");
-            Box::new(move || black_box(computed(&x, &w, &bias)).map(drop))
+            Box::new(move || computed(&x, &w, &bias).map(seen))
         }
         _ => {
             let layer = |_| Ok(Layer { weight: filled(1.0)?, bias: filled(1.0)? });

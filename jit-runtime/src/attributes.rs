@@ -39,6 +39,9 @@ pub use gpu_jit_macros::gpu_jit;
 /// The result must be `Clone + Send + Sync + 'static`. Of a `Result`, only `Ok` is kept. Stacked with
 /// `#[gpu_jit]`, in either order, the two make one cache.
 ///
+/// A tensor's key holds no data. So do not return an argument, or a clone or a view of one: later
+/// calls with that layout would get this call's tensor.
+///
 /// ```
 /// #[gpu_jit::graph_cache(capacity = 100)]
 /// fn fibonacci(n: u32) -> u64 {

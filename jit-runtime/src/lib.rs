@@ -1,4 +1,25 @@
 //! Cached, fused tensor kernels for CUDA and the CPU, in one attribute.
+//!
+//! [`#[gpu_jit]`](gpu_jit) goes on a function that describes a [`Graph`] of [`Value`]s. Its first call compiles
+//! a [`Plan`], and later calls find that by the [key](trait@CacheKey) of their arguments.
+//!
+//! ```
+//! use gpu_jit::prelude::*;
+//!
+//! #[gpu_jit(heur = [A, B], run)]
+//! fn gated(g: &Graph, gate: &Tensor, up: &Tensor) -> Value {
+//!     g.input(gate).relu() * g.input(up)
+//! }
+//!
+//! let device = Device::best(); // CUDA if it works, else the CPU.
+//! let gate = Tensor::from_slice(&[-1f32, 2.0], [2], &device)?;
+//! let up = Tensor::from_slice(&[3f32, 4.0], [2], &device)?;
+//! assert_eq!(gated(&gate, &up)?.to_vec::<f32>()?, [0.0, 8.0]);
+//! # Ok::<(), gpu_jit::Error>(())
+//! ```
+//!
+//! The features `candle`, `candle-cuda`, `cudarc` and `ndarray` let those crates' tensors be arguments and
+//! results. The manual is in the repository's `docs` folder.
 
 // In layer order: each module imports only from those above it.
 mod error;

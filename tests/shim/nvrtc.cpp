@@ -26,7 +26,11 @@ struct _nvrtcProgram {
   string source, name, log, cubin;
 };
 
-EXPORT nvrtcResult nvrtcVersion(int* major, int* minor) { return REAL_NVRTC(nvrtcVersion)(major, minor); }
+EXPORT nvrtcResult nvrtcVersion(int* major, int* minor) {
+  const nvrtcResult result = REAL_NVRTC(nvrtcVersion)(major, minor);
+  *minor = setting("nvrtc_minor", *minor);
+  return result;
+}
 EXPORT const char* nvrtcGetErrorString(nvrtcResult result) { return REAL_NVRTC(nvrtcGetErrorString)(result); }
 
 EXPORT nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name, int headers,

@@ -115,7 +115,7 @@ pub fn try_graph_file(text: &[u8]) -> Option<()> {
     let (plan, _) = g.build(values, &Options::new()).ok()?;
     let written = plan.graph_json();
     Graph::from_json(&written, &device).expect("what was written reads back");
-    assert!(!format!("{plan:#}").is_empty() && plan.to_svg().contains("</svg>"));
+    assert!(!format!("{plan:#}").is_empty() && plan.module().to_svg().contains("</svg>"));
 
     let (file, inputs) = (serde_json::from_str(&written).ok().filter(is_small)?, plan.inputs());
     let tensors = items(&file, "inputs").zip(&inputs).map(|(port, input)| tensor_for(port, input.dtype()));

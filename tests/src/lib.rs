@@ -26,6 +26,9 @@ pub use translate::translate;
 /// The manual's samples, as doc tests.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+
     #[doc = include_str!("../../docs/guide.md")]
     struct Guide;
 

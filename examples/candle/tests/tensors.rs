@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Tensor};
+use gpu_jit::Argument;
 use gpu_jit::prelude::{CacheKey, Conv, Dyn, Graph, Value, gpu_jit};
 
 fn counting(count: usize) -> Result<Tensor> {
@@ -120,8 +121,13 @@ fn a_bound_tensor_is_read_in_place_and_may_be_written_between_executions() -> Re
     x.inplace_op1(&INCREMENT)?;
     bound.execute()?;
     assert_eq!(bound.to_vec::<f32>(y_id)?, [2.0, 4.0]);
+    let function = plan.function(plan.module().functions()[0].name())?;
+    let (launched, called, checked) = (Argument::from(&x), Argument::from(&x), plan.bind().input(x_id, &x));
     x.inplace_op1(&Edit(|storage| *storage = CpuStorage::F32(vec![0.0; 2])))?;
-    assert!(bound.execute().unwrap_err().to_string().contains("replaced"));
+    let called = function.call([called, (&mut plan.empty(y_id)?).into()]);
+    for refused in [bound.execute(), plan.launch([launched]).map(drop), called, checked.check()] {
+        assert!(refused.unwrap_err().to_string().contains("replaced"));
+    }
     Ok(())
 }
 

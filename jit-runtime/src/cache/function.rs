@@ -8,7 +8,7 @@ use std::any::{TypeId, type_name};
 use std::sync::{Arc, OnceLock};
 
 use super::registry;
-use super::store::Store;
+use super::store::{DEFAULT_CAPACITY, Store};
 use super::verify;
 use crate::error::Result;
 use crate::key::{Described, Walk};
@@ -26,7 +26,8 @@ pub struct Settings {
 
 impl Settings {
     /// Those of an attribute that has no arguments.
-    pub const DEFAULT: Self = Self { heur: &[Heur::A], dynamic: false, autotune: false, tf32: false, capacity: 256 };
+    pub const DEFAULT: Self =
+        Self { heur: &[Heur::A], dynamic: false, autotune: false, tf32: false, capacity: DEFAULT_CAPACITY };
 
     pub(super) fn options(&self) -> Options {
         Options::new().heur(self.heur.iter().copied()).autotune(self.autotune).tf32(self.tf32)

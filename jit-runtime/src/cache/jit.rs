@@ -140,6 +140,7 @@ impl<R, O> PlanCall<R, O> {
         if !self.call.missed
             && let found @ Some(_) = self.call.store.get(&walk.key, self.found)
         {
+            walk.end();
             return found;
         }
         self.call.miss(walk);

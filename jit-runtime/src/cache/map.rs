@@ -102,6 +102,7 @@ impl<V: Clone + Send + Sync + 'static> Cache<V> {
     fn find(&self, key: &(impl CacheKey + ?Sized)) -> Option<V> {
         let mut walk = Walk::new(TypeId::of::<()>(), false, false);
         walk.field("key", key);
+        walk.reveal_sizes();
         self.store.get(&walk.key, Shared::clone).as_ref().map(Plain::read)
     }
 }

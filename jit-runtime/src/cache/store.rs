@@ -33,6 +33,8 @@ pub(super) trait Cached: Any + Send + Sync {
 
 pub(super) type Shared = Arc<dyn Cached>;
 
+pub(super) const DEFAULT_CAPACITY: usize = 256;
+
 /// Threads past this many share shards, which costs only time.
 const SHARDS: usize = 64;
 
@@ -162,11 +164,13 @@ impl Store {
         Ok(value)
     }
 
-    /// Counts a plan. It is true once in the cache's life.
+    /// Counts a plan. It is true once in the cache's life, unless a raised capacity says that many are expected.
     fn keeps_rebuilding(&self) -> bool {
         let mut state = lock(&self.state);
         state.plans += 1;
-        state.plans >= explain::MANY_PLANS && !std::mem::replace(&mut state.warned, true)
+        state.plans >= explain::MANY_PLANS
+            && self.capacity <= DEFAULT_CAPACITY
+            && !std::mem::replace(&mut state.warned, true)
     }
 
     /// Pairs a key with the most like it that is kept, the newest of equals.

@@ -100,6 +100,7 @@ impl<R> ValueCall<R> {
     /// Ends the walk, and the call if it is a hit.
     #[inline]
     pub fn find(&mut self, walk: Walk<'_>) -> Option<R> {
+        walk.reveal_sizes();
         if !self.0.missed
             && let Some(shared) = self.0.store.get(&walk.key, Shared::clone)
         {

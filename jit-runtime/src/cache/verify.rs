@@ -6,7 +6,7 @@ use once_cell::sync::Lazy;
 
 use crate::ambient::switch;
 use crate::error::{Result, err};
-use crate::graph::Ir;
+use crate::graph::{Custom, Ir, Node, Op};
 use crate::plan::Plan;
 use crate::trace::Traced;
 
@@ -62,9 +62,17 @@ pub(super) fn compare(name: &str, plan: &Plan, traced: &Traced, bound_alike: boo
     if bound_alike { Ok(()) } else { stale("it now reads or returns other tensors") }
 }
 
+/// Each trace makes a custom kernel's closure anew, and closures cannot be compared.
+fn same_op(a: &Op, b: &Op) -> bool {
+    let (Op::Custom(a), Op::Custom(b)) = (a, b) else { return a == b };
+    let visible = |custom: &Custom| (custom.host.is_some(), Custom { host: None, ..custom.clone() });
+    visible(a) == visible(b)
+}
+
 fn same_graph(a: &Ir, b: &Ir) -> bool {
-    let same_nodes = |(x, y): (&crate::graph::Node, &crate::graph::Node)| {
-        (&x.op, &x.operands, x.result_count) == (&y.op, &y.operands, y.result_count)
+    let same_nodes = |(x, y): (&Node, &Node)| {
+        same_op(&x.op, &y.op)
+            && (&x.operands, x.result_count) == (&y.operands, y.result_count)
             && x.results().all(|value| a.ty(value) == b.ty(value))
     };
     a.signature == b.signature && a.nodes().len() == b.nodes().len() && a.nodes().iter().zip(b.nodes()).all(same_nodes)

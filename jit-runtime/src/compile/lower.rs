@@ -181,7 +181,7 @@ impl Lowering<'_> {
                 let (x, w) = (operand(0), operand(1));
                 Work::Conv(
                     self.convolution(&x, &w, window, out),
-                    Box::new(Convolution { x, w, window: window.clone() }),
+                    Box::new(Convolution { x, w, window: window.clone(), result: out.dtype }),
                 )
             }
             Op::Attention(ref options) => {

@@ -59,6 +59,8 @@ pub(crate) struct Convolution {
     pub x: Strided,
     pub w: Strided,
     pub window: Window,
+    /// The type that the graph gives the sums, in which they may be stored before the rest of the kernel.
+    pub result: DType,
 }
 
 /// As `Op::Attention`. The last axis of `out` has stride 1.

@@ -1,11 +1,12 @@
 //! Host memory. Large blocks are pooled, because faulting in fresh pages costs more than most kernels.
 
 use std::alloc::{Layout, alloc, dealloc};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::pages::Pages;
 use crate::backend::Memory;
 use crate::error::{Result, err};
+use crate::sync::lock;
 
 /// Blocks of at least this size are mapped, and pooled when freed.
 const LARGE: usize = 128 << 10;
@@ -37,7 +38,7 @@ impl Block {
     }
 
     fn large(bytes: usize) -> Option<Self> {
-        let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pool = lock(&POOL);
         let pages = match pool.iter().rposition(|pages| pages.len >= bytes && pages.len - bytes <= bytes / 2) {
             Some(place) => pool.remove(place),
             None => Pages::new(bytes).or_else(|| {
@@ -69,7 +70,7 @@ impl Drop for Block {
             // SAFETY: `small` allocated this address with this layout.
             Self::Small(address, layout) => unsafe { dealloc(*address as *mut u8, *layout) },
             Self::Large(_, pages) => {
-                let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut pool = lock(&POOL);
                 pool.extend(pages.take().filter(|pages| pages.len <= POOL_BYTES));
                 while pool.len() > POOL_BLOCKS || pool.iter().map(|pages| pages.len).sum::<usize>() > POOL_BYTES {
                     pool.remove(0);

@@ -1,7 +1,7 @@
 //! Runs of fresh pages. Huge pages nearly double the rate at which weights are read, and a tensor of a
 //! megabyte cannot have them alone, so runs are cut one after another from a larger mapping.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use memmap2::MmapRaw;
 
@@ -35,7 +35,7 @@ impl Pages {
     }
 
     fn cut(len: usize) -> Option<Self> {
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = crate::sync::lock(&SHARED);
         let roomy = shared.take().filter(|(map, taken)| taken + len <= map.len());
         let (map, offset) = roomy.or_else(|| Some((map(SHARED_BYTES)?, 0)))?;
         *shared = Some((map.clone(), offset + len));

@@ -23,7 +23,7 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 /// else every core.
 pub fn threads() -> usize {
     if THREADS.load(Relaxed) == 0 {
-        let asked = std::env::var("GPU_JIT_THREADS").ok().and_then(|text| {
+        let asked = std::env::var("GPU_JIT_THREADS").ok().filter(|text| !text.is_empty()).and_then(|text| {
             let count = text.trim().parse().ok().filter(|&count: &usize| count > 0);
             count.or_else(|| {
                 warn(format_args!("GPU_JIT_THREADS is `{text}`, which is not a positive number; every core is used"));

@@ -42,7 +42,7 @@ const TARGETS: [Target; 6] = [
 impl Target {
     /// The best target that this processor runs, or a lesser one that `GPU_JIT_CPU_TARGET` names.
     pub fn host() -> Self {
-        let asked = std::env::var("GPU_JIT_CPU_TARGET").ok().and_then(|name| {
+        let asked = std::env::var("GPU_JIT_CPU_TARGET").ok().filter(|name| !name.is_empty()).and_then(|name| {
             let target = Self::named(&name).ok().filter(|target| target.runs_here());
             target.or_else(|| {
                 warn(format_args!("GPU_JIT_CPU_TARGET is `{name}`, which this processor does not run; it is ignored"));

@@ -1,6 +1,6 @@
 //! What each operation needs of its operands and results.
 
-use super::limits::{self, MAX_ELEMENTS};
+use super::limits;
 use super::{Attend, Builder, Custom, Fill, Op, Symbol, Type, Window};
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, err};
@@ -71,7 +71,8 @@ fn accumulated(operands: DType, wanted: &Type) -> DType {
 
 fn counts(what: &str, least: usize, numbers: &[usize]) -> Result<()> {
     for &number in numbers {
-        ensure!(number >= least && number as u64 <= MAX_ELEMENTS as u64, "{what} of {number} is out of range");
+        ensure!(number >= least, "{what} of {number} is out of range");
+        limits::count(what, number as u64)?;
     }
     Ok(())
 }

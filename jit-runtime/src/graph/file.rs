@@ -1,6 +1,6 @@
 //! Graph files: versioned JSON, which is read through the same checks as a traced graph.
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::limits::{self, MAX_NODES};
 use super::{Builder, Guard, Input, Ir, Node, Op, Output, Signature, Symbol, Type, ValueId, ensure};
@@ -145,11 +145,5 @@ pub(crate) fn write(ir: &Ir) -> String {
 impl Serialize for Ir {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         File::of(self).serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Ir {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        File::deserialize(deserializer)?.checked().map(|builder| builder.ir).map_err(serde::de::Error::custom)
     }
 }

@@ -18,6 +18,14 @@ pub(crate) fn at_most(count: usize, limit: usize, what: &str) -> Result<()> {
     if count > limit { Err(err!(Limit, "{count} {what} are past the limit of {limit}")) } else { Ok(()) }
 }
 
+/// Refuses a step, a padding or the like that is larger than any size.
+pub(crate) fn count(what: &str, number: u64) -> Result<()> {
+    if number > MAX_ELEMENTS as u64 {
+        return Err(err!(Limit, "{what} of {number} is past the limit of {MAX_ELEMENTS}"));
+    }
+    Ok(())
+}
+
 /// Refuses an expression that is too large to work with, or whose numbers may have overflowed.
 pub(crate) fn bounded(expr: &Expr) -> Result<()> {
     fn walk(expr: &Expr, depth: usize) -> Result<()> {

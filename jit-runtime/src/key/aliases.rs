@@ -34,12 +34,14 @@ impl<'a> KeyWriter<'a> {
         if table.len() < 8 * count {
             table.resize((8 * count).next_power_of_two(), 0);
         }
-        let (shift, slots) = (64 - table.len().ilog2(), std::mem::take(&mut self.slots));
+        let (mask, slots) = (table.len() - 1, std::mem::take(&mut self.slots));
+        let places = &mut table[..=mask];
         for (slot, entry) in slots.iter().zip(base..) {
-            let place = ((slot.address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
-            match table.get_mut(place) {
-                Some(free) if *free < base => *free = entry,
-                _ => self.probe(&slots, &mut table, place, base, entry),
+            let place = ((slot.address as u64).wrapping_mul(0x61c8_8647) >> 24) as usize & mask;
+            if places[place] < base {
+                places[place] = entry;
+            } else {
+                self.probe(&slots, places, place, base, entry);
             }
         }
         self.slots = slots;

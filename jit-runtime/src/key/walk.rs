@@ -52,6 +52,13 @@ impl<'a> Walk<'a> {
         Self(ManuallyDrop::new(unsafe { transmute::<Spare, Box<KeyWriter<'a>>>(writer) }))
     }
 
+    /// Drops it in line, which the compiler does not do by itself.
+    #[inline(always)]
+    pub(crate) fn end(self) {
+        // SAFETY: the walk is not dropped, so the field is not used again.
+        give_back(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) });
+    }
+
     /// The outcome of a walk that took notes, or what was wrong with an argument.
     pub(crate) fn described(mut self) -> Result<Described> {
         self.notes.take().unwrap_or_default().finish(&self)
@@ -59,20 +66,23 @@ impl<'a> Walk<'a> {
 }
 
 impl Drop for Walk<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
-        fn shelve(writer: Spare) {
-            let _ = OTHERS.try_with(|others| others.borrow_mut().push(writer));
-        }
         // SAFETY: the field is not used again.
-        let mut writer = unsafe { ManuallyDrop::take(&mut self.0) };
-        writer.clear();
-        // SAFETY: every borrow has just been dropped.
-        let writer = unsafe { transmute::<Box<KeyWriter<'_>>, Spare>(writer) };
-        if let Ok(Some(other)) = FIRST.try_with(|first| first.replace(Some(writer))) {
-            shelve(other);
-        }
+        give_back(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+#[inline(always)]
+fn give_back(mut writer: Box<KeyWriter<'_>>) {
+    #[cold]
+    fn shelve(writer: Spare) {
+        let _ = OTHERS.try_with(|others| others.borrow_mut().push(writer));
+    }
+    writer.clear();
+    // SAFETY: every borrow has just been dropped.
+    let writer = unsafe { transmute::<Box<KeyWriter<'_>>, Spare>(writer) };
+    if let Ok(Some(other)) = FIRST.try_with(|first| first.replace(Some(writer))) {
+        shelve(other);
     }
 }
 

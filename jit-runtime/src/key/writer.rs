@@ -11,7 +11,7 @@ use super::tensors::Freedom;
 use super::walk::Walk;
 use crate::device::Device;
 use crate::layout::Layout;
-use crate::tensor::{Tensor, TensorRef};
+use crate::tensor::{Tensor, TensorRef, watch};
 use crate::trace::inputs::Listed;
 
 /// A word is a tag with its payload, or the address of an interned layout, which is even.
@@ -174,9 +174,15 @@ impl<'a> KeyWriter<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn variant<T: ?Sized>(&mut self, index: usize, name: &'static str) {
+        #[cold]
+        fn note(key: &mut KeyWriter, type_name: &str, name: &str) {
+            key.note("type", || type_name);
+            key.note("variant", || name);
+        }
         self.typed(Tag::Variant, index, typeid::of::<T>());
-        self.note("type", || type_name::<T>());
-        self.note("variant", || name);
+        if !self.plain {
+            note(self, type_name::<T>(), name);
+        }
     }
 
     #[inline]
@@ -237,6 +243,15 @@ impl<'a> KeyWriter<'a> {
     pub(crate) fn note<V: Display>(&mut self, what: &str, value: impl FnOnce() -> V) {
         if let Some(notes) = &mut self.notes {
             notes.fact(&what, &value());
+        }
+    }
+
+    /// A value that is found by these tensors' sizes shows them to a body that is being traced.
+    #[inline]
+    pub(crate) fn reveal_sizes(&self) {
+        if watch::is_tracing() {
+            let tensors = self.slots.iter().filter_map(|slot| self.own(slot));
+            tensors.for_each(|tensor| watch::read_sizes(tensor.storage().id));
         }
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::{Duration, SystemTime};
 
-use super::folder::{self, Folder, MANIFEST, TEMPORARY};
+use super::folder::{self, Folder, MANIFEST, SUMS, TEMPORARY};
 use super::manifest::Header;
 use super::{Build, Digest, hex};
 use crate::ambient::{switch, warn_once};
@@ -130,6 +130,8 @@ impl DiskCache {
     pub fn entries(&self) -> Result<Vec<DiskEntry>> {
         let is_key = |name: &str| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
         let entry = |(path, used): (PathBuf, _)| {
+            // Other programs name folders by hashes too.
+            [MANIFEST, SUMS].iter().any(|file| path.join(file).exists()).then_some(())?;
             let bytes = fs::read_dir(&path).ok()?.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
             Some(DiskEntry { path, bytes, used })
         };

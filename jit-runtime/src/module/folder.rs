@@ -10,7 +10,7 @@ use crate::graph::Ir;
 
 pub(super) const MANIFEST: &str = "manifest.json";
 /// In the form that `sha256sum --check` reads.
-const SUMS: &str = "SHA256SUMS";
+pub(super) const SUMS: &str = "SHA256SUMS";
 const CONSTANTS: &str = "constants.safetensors";
 
 /// How a folder is named while it is being written or removed.

@@ -22,7 +22,7 @@ impl Argument<'_> {
 
     pub(super) fn tensor(&self) -> Result<TensorRef<'_>> {
         match &self.0 {
-            Given::Tensor(tensor) => tensor.as_ref().map(TensorRef::reborrow).map_err(Clone::clone),
+            Given::Tensor(tensor) => tensor.as_ref().map(TensorRef::relend).map_err(Clone::clone),
             Given::Number(number) => Err(err!(Argument, "expected a tensor, and got {number}")),
         }
     }

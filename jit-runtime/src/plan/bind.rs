@@ -8,7 +8,7 @@ use super::{Argument, Plan, Uid};
 use crate::backend::RawStream;
 use crate::compile::ALIGNMENT;
 use crate::device::Stream;
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, err};
 use crate::graph::{Role, Symbol};
 use crate::layout::Layout;
@@ -91,13 +91,14 @@ impl<'a> Binding<'a> {
         self
     }
 
-    /// Uses the caller's scratch memory: a contiguous `&mut tensor` of any type, aligned to 256 bytes.
+    /// Uses the caller's scratch memory: a contiguous `&mut tensor` of any type but bool, aligned to 256 bytes.
     pub fn workspace(self, tensor: impl IntoTensorRef<'a>) -> Self {
         self.step(|Bound { plan, tensors, .. }| {
             let tensor = tensor.into_tensor_ref().map_err(|error| plan.blame(error.context("the workspace")))?;
             let usable = tensor.writable && tensor.layout.is_contiguous() && tensor.address.is_multiple_of(ALIGNMENT);
-            if !usable || !plan.is_here(&tensor) {
-                let needs = format!("a contiguous `&mut` tensor on {}, aligned to {ALIGNMENT} bytes", plan.device());
+            if !usable || tensor.layout.dtype == DType::Bool || !plan.is_here(&tensor) {
+                let needs =
+                    format!("a contiguous `&mut` tensor of numbers on {}, aligned to {ALIGNMENT} bytes", plan.device());
                 return Err(plan.blame(err!(Argument, "the workspace must be {needs}, but is {}", tensor.layout)));
             }
             tensors.pop();

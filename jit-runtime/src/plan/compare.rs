@@ -9,7 +9,7 @@ use crate::error::{Error, Result, err};
 use crate::expr::Expr;
 use crate::graph::{Ir, Op, Output, Port, Role, ValueId};
 use crate::options::Options;
-use crate::tensor::{Tensor, TensorRef};
+use crate::tensor::{Tensor, TensorRef, lock_all};
 
 impl Binding<'_> {
     /// Runs the plan on copies of the inputs, and compares its outputs and state with those of the same graph
@@ -74,6 +74,7 @@ impl Bound<'_> {
     /// Runs a plan with the same inputs and symbols on copies of these. Gives its outputs, then its state.
     fn replay(&self, plan: &Plan) -> Result<Vec<Tensor>> {
         let backend = self.plan.device().backend();
+        let _locks = lock_all(self.tensors.iter().flatten())?;
         backend.synchronize(self.stream()?)?;
         let copy = |tensor: &TensorRef<'_>| {
             let layout = &*tensor.layout;

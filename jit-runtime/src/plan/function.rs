@@ -7,7 +7,7 @@ use crate::error::{Error, Result, err};
 use crate::graph::Symbol;
 use crate::layout::MAX_ELEMENTS;
 use crate::module::{Formal, Prototype};
-use crate::tensor::{Tensor, TensorRef, watch};
+use crate::tensor::{Tensor, TensorRef, lock_all, watch};
 
 /// One generated function or library routine of a plan, to call by itself.
 #[derive(Clone, Debug)]
@@ -97,6 +97,7 @@ impl Function {
             let (tensors, symbols) = (tensors.collect::<Result<Vec<_>>>()?, self.symbols(scalars)?);
             let (addresses, stream) = (self.addresses(&tensors, &symbols)?, plan.device().backend().stream());
 
+            let _locks = lock_all(&tensors)?;
             let frame = Frame { addresses: &addresses, symbols: &symbols, stream };
             // SAFETY: the symbols meet the guards, and the call's buffers are borrowed, large enough and apart.
             work(&mut || unsafe { plan.0.loaded.launch(self.call..self.call + 1, frame) })
@@ -132,6 +133,8 @@ impl Function {
                     format!("must be a contiguous tensor of at least {elements} elements of {}", buffer.dtype)
                 } else if !self.plan.is_here(tensor) {
                     format!("must be on {}", self.plan.device())
+                } else if tensor.stream.is_some_and(|stream| stream != self.plan.device().backend().stream()) {
+                    "is on another stream than the device's".into()
                 } else if matches!(buffer.home, Home::Workspace | Home::Derived)
                     && !tensor.address.is_multiple_of(ALIGNMENT)
                 {

@@ -105,6 +105,11 @@ impl<'a> TensorRef<'a> {
     pub(crate) fn reborrow(&self) -> TensorRef<'_> {
         TensorRef { layout: Cow::Borrowed(&self.layout), guard: None, lock: None, ..*self }
     }
+
+    /// The same loan, for a shorter time, with its lock still to be taken.
+    pub(crate) fn relend(&self) -> TensorRef<'_> {
+        TensorRef { lock: self.lock.clone(), ..self.reborrow() }
+    }
 }
 
 impl fmt::Debug for TensorRef<'_> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -69,14 +69,14 @@ impl Safetensors {
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         // SAFETY: the caller's promise.
-        Self::parse(path, File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(io("read", path))?)
+        Self::parse(path, open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(io("read", path))?)
     }
 
     /// Reads the whole file into memory.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let read = |file: File| copy_in(&file, file.metadata()?.len() as usize);
-        Self::parse(path, File::open(path).and_then(read).map_err(io("read", path))?)
+        Self::parse(path, open(path).and_then(read).map_err(io("read", path))?)
     }
 
     fn parse(path: &Path, bytes: Mmap) -> Result<Self> {
@@ -127,19 +127,45 @@ impl Safetensors {
         tensors: impl IntoIterator<Item = (N, &'a Tensor)>,
     ) -> Result<()> {
         let path = path.as_ref();
-        serialize(tensors, |views| safetensors::serialize_to_file(views, None, path))
-            .map_err(|error| error.context(format_args!("cannot write {}", path.display())))
+        let bytes =
+            Self::to_bytes(tensors).map_err(|error| error.context(format_args!("cannot write {}", path.display())))?;
+        replace(path, &bytes).map_err(io("write", path))
     }
 
     /// The file that `save` would write.
     pub(crate) fn to_bytes<'a, N: AsRef<str>>(tensors: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Vec<u8>> {
-        serialize(tensors, |views| safetensors::serialize(views, None))
+        serialize(tensors)
     }
 
     /// A file that has been read from `path`.
     pub(crate) fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
         Self::parse(path, copy_in(bytes, bytes.len()).map_err(io("read", path))?)
     }
+}
+
+/// Refuses a pipe or a device, which has no length and must not be replaced.
+fn check_regular(path: &Path) -> std::io::Result<()> {
+    match path.metadata() {
+        Ok(metadata) if !metadata.is_file() => Err(std::io::Error::other("it is not a regular file")),
+        _ => Ok(()),
+    }
+}
+
+fn open(path: &Path) -> std::io::Result<File> {
+    check_regular(path).and_then(|()| File::open(path))
+}
+
+/// Writes a file by one rename. A link is followed, and a file that is there keeps its permissions.
+fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    check_regular(path)?;
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut file = tempfile::Builder::new().make_in(folder, |new| File::create_new(new))?;
+    if let Ok(old) = path.metadata() {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(bytes)?;
+    file.persist(&path).map(drop).map_err(|failure| failure.error)
 }
 
 /// Memory that is aligned as a mapped file is.
@@ -149,10 +175,7 @@ fn copy_in(mut from: impl Read, length: usize) -> std::io::Result<Mmap> {
     bytes.make_read_only()
 }
 
-fn serialize<'a, N: AsRef<str>, T>(
-    tensors: impl IntoIterator<Item = (N, &'a Tensor)>,
-    write: impl FnOnce(Vec<(&String, TensorView<'_>)>) -> Result<T, SafeTensorError>,
-) -> Result<T> {
+fn serialize<'a, N: AsRef<str>>(tensors: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Vec<u8>> {
     let mut copies = BTreeMap::new();
     for (name, tensor) in tensors {
         if name.as_ref() == "__metadata__" {
@@ -166,7 +189,10 @@ fn serialize<'a, N: AsRef<str>, T>(
         let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed").0;
         Ok((name, TensorView::new(dtype, tensor.layout.shape.to_vec(), bytes)?))
     });
-    views.collect::<Result<_, _>>().and_then(write).map_err(|error| err!(Io, "{error}"))
+    views
+        .collect::<Result<Vec<_>, _>>()
+        .and_then(|views| safetensors::serialize(views, None))
+        .map_err(|error| err!(Io, "{error}"))
 }
 
 impl fmt::Debug for Safetensors {

@@ -7,7 +7,7 @@ use super::state::GraphId;
 use crate::error::Result;
 use crate::expr::Expr;
 use crate::graph::ensure;
-use crate::graph::limits::MAX_ELEMENTS;
+use crate::graph::limits;
 
 /// An axis, as an integer. A negative one counts from the end.
 pub trait Axis: Copy + Into<Dim> {
@@ -98,7 +98,8 @@ pub(super) fn counts(what: &str, dims: &[Dim], axes: usize, least: usize) -> Res
     let mut counts = [least; 2];
     if !dims.is_empty() {
         for (count, dim) in counts[2 - axes..].iter_mut().zip(each(what, dims, axes)?) {
-            ensure!((least as i64..=MAX_ELEMENTS).contains(&dim.number()?), "a {what} of {dim} is out of range");
+            ensure!(dim.number()? >= least as i64, "a {what} of {dim} is out of range");
+            limits::count(&format!("a {what}"), dim.number()? as u64)?;
             *count = dim.count()?;
         }
     }

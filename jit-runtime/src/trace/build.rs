@@ -20,7 +20,7 @@ pub(super) struct Built {
 impl Graph {
     /// Compiles the graph, and gives a [`Uid`] in place of each of `values`.
     ///
-    /// `values` must hold every input that is used; the rest of them are the outputs. Building the same
+    /// `values` must hold every input; the rest of them are the outputs. Building the same
     /// values with the same options again gives the same plan at no cost.
     pub fn build<R: Returns>(&self, values: R, options: &Options) -> Result<(Plan, R::With<Uid>)> {
         let (plan, uids) = match self.built(&values, |built| built == options)? {

@@ -118,9 +118,4 @@ impl Plan {
     pub fn graph_json(&self) -> String {
         file::write(self.ir())
     }
-
-    /// An SVG picture of its graph, with a box round the operations of each step.
-    pub fn to_svg(&self) -> String {
-        self.module().to_svg()
-    }
 }

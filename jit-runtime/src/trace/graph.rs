@@ -44,14 +44,21 @@ impl Graph {
 
     /// Sets the name that plans, messages and profiles show.
     pub fn name(self, name: impl Into<String>) -> Self {
-        self.0.lock().builder.ir.name = name.into();
+        self.configure(|state| state.builder.ir.name = name.into());
         self
     }
 
     /// Sets the type of declared tensors and of float outputs. The default is f16.
     pub fn io(self, dtype: DType) -> Self {
-        self.0.lock().types.get_or_insert_default().io = dtype;
+        self.configure(|state| state.types.get_or_insert_default().io = dtype);
         self
+    }
+
+    /// Changes a setting, which plans that are already built do not have.
+    fn configure(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.0.lock();
+        change(&mut state);
+        state.built.clear();
     }
 
     /// Sets the type of float values between operations. The default is f32, or f64 if `io` is.

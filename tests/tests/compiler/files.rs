@@ -126,6 +126,20 @@ fn a_changed_graph_file_is_refused_or_runs() {
     assert!(survivors(graph_file, try_graph_file, 24) > 20);
 }
 
+/// Each of these once made a reader, or what came after it, panic.
+#[test]
+fn what_fuzzing_found_is_survived() {
+    private_cache();
+    let mut files = std::fs::read_dir(fixture("fuzz")).unwrap().map(|entry| entry.unwrap().path()).peekable();
+    assert!(files.peek().is_some());
+    for path in files {
+        let is_manifest = path.file_name().unwrap().to_string_lossy().starts_with("manifest");
+        let attempt = if is_manifest { try_manifest } else { try_graph_file };
+        let text = std::fs::read(&path).unwrap();
+        assert!(std::panic::catch_unwind(|| attempt(&text)).is_ok(), "{}", path.display());
+    }
+}
+
 #[test]
 fn a_changed_manifest_is_refused_or_can_be_shown() {
     assert!(survivors(manifest, try_manifest, 8) > 20);

@@ -77,7 +77,8 @@ fn a_stack_of_five_thousand_inputs() {
 #[test]
 fn past_a_limit_comes_a_refusal_that_names_it() {
     type Body = fn(Value) -> Value;
-    let bodies: [(Body, &str); 3] = [
+    let bodies: [(Body, &str); 4] = [
+        (|x| x.reshape([1; 4]).conv2d(x.reshape([1; 4]), Conv::new().stride(1_i64 << 49)), "281474976710656"),
         (|x| x.reshape([1; 17]), "16"),
         (|x| x.expand([(1_i64 << 48) + 1]), "281474976710656"),
         (|x| Value::cat(vec![x; 65_537], 0), "65536"),

@@ -141,3 +141,18 @@ fn a_gpu_that_is_not_there_is_named() {
         assert_eq!(refused(Device::cuda(99), &["no GPU 99"]).kind(), ErrorKind::Unavailable);
     }
 }
+
+#[test]
+fn another_nvrtc_is_a_miss_in_the_disk_cache() {
+    let Some(device) = on_shim() else { return };
+    let entry = |settings: &str| {
+        let output = alone("", &[("GPU_JIT_SHIM", settings.as_ref())], || {
+            println!("entry {}", Chain::new(4, &device).plan.module().path().unwrap().display());
+        })?;
+        let text = String::from_utf8(output.stdout).unwrap();
+        Some(text.split_once("entry ").unwrap().1.lines().next().unwrap().to_owned())
+    };
+    let Some(first) = entry("nvrtc_minor=0") else { return };
+    assert_eq!(entry("nvrtc_minor=0").as_ref(), Some(&first));
+    assert_ne!(entry("nvrtc_minor=1"), Some(first));
+}

@@ -186,7 +186,21 @@ pub fn attention(
     verify(&[&q, &k, &v, &mask], body, engine, 1, &expected.collect::<Vec<_>>())
 }
 
+/// Every sum is 9. The first epilogue is a residual block's, and the second is one that cuDNN does not know.
+fn half_epilogues(device: &Device, channels_last: bool) {
+    let filled = |value, [n, c, h, w]: [usize; 4]| {
+        let (shape, order) = if channels_last { ([n, h, w, c], [0, 3, 1, 2]) } else { ([n, c, h, w], [0, 1, 2, 3]) };
+        tensor(&vec![value; n * c * h * w], shape, DType::BF16, device).permute(order).unwrap()
+    };
+    let (x, w) = (filled(1.0, [2, 16, 6, 6]), filled(1.0 / 16.0, [16, 16, 3, 3]));
+    let (bias, residual) = (tensor(&[1.0; 16], [16], DType::BF16, device), filled(2.0, [2, 16, 4, 4]));
+    let block = |x: &[Value]| (x[0].conv2d(x[1], Conv::new().bias(x[2])) + x[3]).relu();
+    verify(&[&x, &w, &bias, &residual], block, "cudnn", 1, &[12.0; 512]).expect("cuLaunchKernel", 0);
+    verify(&[&x, &w], |x| x[0].conv2d(x[1], Conv::new()).sqrt(), "cudnn", 1, &[3.0; 512]).expect("cuLaunchKernel", 1);
+}
+
 fn all_on_cudnn(device: &Device) {
+    [true, false].into_iter().for_each(|channels_last| half_epilogues(device, channels_last));
     let convolutions = CONVOLUTIONS.iter().map(|case| convolution(device, case, "cudnn"));
     let attentions =
         ATTENTIONS.iter().filter(|_| device.target() != "sm_75").map(|case| attention(device, case, "cudnn"));
@@ -212,6 +226,21 @@ fn the_real_cudnn_has_engines_for_an_h100() {
             assert!(found.unwrap().starts_with(version));
             all_on_cudnn(device);
         });
+    }
+}
+
+#[test]
+fn attention_that_cudnn_would_plan_and_not_run_is_kept_from_it() {
+    let Some(device) = cuda() else { return };
+    let ones = |rows, columns| tensor(&vec![1.0; rows * columns], [1, 1, rows, columns], DType::F16, &device);
+    let (dense, padded, one_key) = (ones(24, 64), ones(24, 68).narrow(3, 0, 64).unwrap(), ones(1, 64));
+    for (q, kv) in [(&padded, &dense), (&dense, &padded), (&dense, &one_key)] {
+        let body = |x: &[Value]| x[0].scaled_dot_product_attention(x[1], x[1], Attention::new());
+        let g = Graph::new(&device);
+        let inputs = [g.input(q), g.input(kv)];
+        let (plan, _) = g.build((inputs, body(&inputs)), &Options::new()).unwrap();
+        assert_eq!(plan.steps()[0].chosen().engine(), "generated", "{plan}");
+        assert_eq!(values(&plan.launch([q, kv]).unwrap()[0]), [1.0; 24 * 64]);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use gpu_jit::cache::verify;
 use gpu_jit::prelude::*;
-use gpu_jit_tests::{assert_close, devices};
+use gpu_jit_tests::{assert_close, cpu, devices};
 
 use crate::{counting, read, refused, traced, traces, vector};
 
@@ -172,7 +172,7 @@ fn dynamic_sizes_that_disagree_are_both_named() {
     for device in devices() {
         let [a, b, longer] = [4, 4, 5].map(|size| counting([size], &device));
         assert_eq!(read(add(&a, &b)), [0.0, 2.0, 4.0, 6.0]);
-        refused(add(&a, &longer), &["4", "5"]);
+        refused(add(&a, &longer), &["4 and 5"]);
         assert_eq!(read(add(&b, &a)), [0.0, 2.0, 4.0, 6.0]);
     }
 }
@@ -193,4 +193,48 @@ fn the_verify_mode_reports_a_static_that_changed() {
         refused(verify(|| stepped(&x)), &["stepped", "stale", "77"]);
         assert_eq!((read(stepped(&x)), traces()), (vec![2.0], 3));
     }
+}
+
+#[test]
+fn a_warm_cache_does_not_bake_in_a_dynamic_size() {
+    #[graph_cache]
+    fn count(x: &Tensor) -> usize {
+        x.numel()
+    }
+    #[gpu_jit(run, dynamic)]
+    fn mean(g: &Graph, x: &Tensor) -> Value {
+        g.input(x).sum(..) / count(x)
+    }
+    let x = counting([4], &cpu());
+    assert_eq!(count(&x), 4);
+    refused(mean(&x), &["sizes of `x`", "dynamic"]);
+}
+
+#[test]
+fn one_tensor_for_two_arguments_gives_each_input_its_own_name() {
+    #[gpu_jit]
+    fn less(g: &Graph, a: &Tensor, b: &Tensor) -> [Value; 3] {
+        let (a, b) = (g.input(a), g.input(b));
+        [a, b, a - b]
+    }
+    let [a, b] = [2, 2].map(|size| counting([size], &cpu()));
+    let (plan, [a_id, b_id, _]) = less(&a, &a).unwrap();
+    assert_eq!(["a", "b"].map(|name| plan.uid(name).unwrap()), [a_id, b_id]);
+    assert!(verify(|| less(&a, &b)).unwrap().0.ptr_eq(&plan));
+}
+
+#[test]
+fn the_verify_mode_accepts_a_custom_kernels_closure() {
+    #[gpu_jit(run)]
+    fn seven(g: &Graph, x: &Tensor) -> Value {
+        let kernel = gpu_jit::CustomKernel::new("seven", "").output(DType::F32, [1]).launch(1, 1).host(|call| {
+            call.output::<f32>(0)?[0] = 7.0;
+            Ok(())
+        });
+        // SAFETY: the CPU runs only the closure.
+        let [y] = unsafe { g.custom(kernel, [g.input(x)]) };
+        y
+    }
+    let x = counting([1], &cpu());
+    assert_eq!([seven(&x), verify(|| seven(&x))].map(read), [[7.0]; 2]);
 }

@@ -73,6 +73,7 @@ fn the_callers_workspace_is_checked_and_used() {
         refused(bind().workspace(&mut bytes(size - 1)).run(), &[&format!("must have {size} bytes")]);
         let mut unaligned = bytes(size + 1).narrow(0, 1, size).unwrap();
         refused(bind().workspace(&mut unaligned).run(), &["aligned to 256"]);
+        refused(bind().workspace(&mut Tensor::zeros([size], DType::Bool, &device).unwrap()).run(), &["of numbers"]);
         let mut scratch = bytes(size);
         assert_eq!(read(&bind().workspace(&mut scratch).run().unwrap()[0]), expected);
         assert!(scratch.to_vec::<u8>().unwrap().iter().any(|&byte| byte != 0));

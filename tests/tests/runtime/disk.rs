@@ -214,9 +214,11 @@ fn the_cap_holds_the_last_used_stay_and_other_files_are_safe() {
     assert!(used.path != entries[0].path && entries.iter().any(|entry| entry.path == used.path));
     lab.cache().prune(used.bytes).unwrap();
     assert_eq!(lab.entries(), [used.path]);
-    fs::create_dir(lab.path("cache/notes")).unwrap();
+    for other in ["notes", &"a".repeat(64)] {
+        fs::create_dir(lab.path("cache").join(other)).unwrap();
+    }
     assert_eq!(lab.cache().clear().unwrap().len(), 1);
-    assert_eq!(fs::read_dir(lab.path("cache")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(lab.path("cache")).unwrap().count(), 2);
 }
 
 /// Kills a process that does little but write entries, and checks the next run of the keys that it reached.

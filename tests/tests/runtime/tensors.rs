@@ -146,3 +146,23 @@ fn unaligned_data_loads_and_every_truncation_is_one_line() {
         assert!(message.contains("odd.safetensors is truncated") && !message.contains('\n'), "{message}");
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn saving_follows_a_link_keeps_permissions_and_replaces_only_a_file() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::net::UnixListener;
+
+    let (folder, x) = (tempfile::tempdir().unwrap(), floats(&[3.0], [1], &cpu()));
+    let [file, link, socket] = ["file", "link", "socket"].map(|name| folder.path().join(name));
+    fs::write(&file, "old").unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink(&file, &link).unwrap();
+    Safetensors::save(&link, [("x", &x)]).unwrap();
+    assert_eq!(read(&Safetensors::read(&file).unwrap().get("x", &cpu()).unwrap()), [3.0]);
+    assert!(link.is_symlink() && file.metadata().unwrap().permissions().mode() & 0o777 == 0o640);
+
+    let _listener = UnixListener::bind(&socket).unwrap();
+    refused(Safetensors::save(&socket, [("x", &x)]), &["not a regular file"]);
+    refused(Safetensors::read(&socket), &["not a regular file"]);
+}

@@ -39,6 +39,15 @@ INLINE vf64 max_f64(vf64 a, vf64 b) { return LANES(vf64, a[l] > b[l] || a[l] != 
 INLINE vf64 min_f64(vf64 a, vf64 b) { return LANES(vf64, a[l] < b[l] || a[l] != a[l] ? a[l] : b[l]); }
 INLINE vf32 abs_f32(vf32 x) { return (vf32)((vu32)x & 0x7fffffff); }
 
+/* The low four bits as a number, less what is the same in every lane. Sixteen lanes hold all the results. */
+INLINE vf32 nibble_less(vi32 bits, vf32 less) {
+#ifdef AVX512
+  return INSTRUCTION("vpermps", bits, CONVERT(IOTA, vf32) - less);
+#else
+  return CONVERT(bits & 15, vf32) - less;
+#endif
+}
+
 /* The reduction of all lanes, in every lane. */
 #define ACROSS(op, T, x) ({ v##T t_ = (x); \
   UNROLLED for (int half = W / 2; half; half /= 2) t_ = op##_##T(t_, (v##T)SHUFFLE((vi32)t_, (vi32)t_, IOTA ^ half)); \
@@ -57,6 +66,9 @@ INLINE vf32 trunc_f32(vf32 x) { return WITH_SIGN(floor_f32(abs_f32(x)), x); }
 INLINE vf32 sqrt_f32(vf32 x) {
 #ifdef AVX2
   return __builtin_ia32_sqrtps256(x);
+#elif defined(AVX512)
+  __asm__("vsqrtps %0, %0" : "+v"(x));
+  return x;
 #else
   return LANES(vf32, __builtin_sqrtf(x[l]));
 #endif
@@ -72,8 +84,12 @@ INLINE vf32 expm1_near_0(vf32 r) {
 INLINE vf32 exp_fraction(vf32 x, vf32 n) { return expm1_near_0(fmadd(n, F(2.12194440e-4f), fmadd(n, F(-0.693359375f), x))) + 1; }
 /* In two factors, so that subnormal results and overflow come out right. */
 INLINE vf32 scaled(vf32 x, vf32 rounded) {
+#ifdef AVX512
+  return INSTRUCTION("vscalefps", x, rounded - ROUNDER);
+#else
   vi32 n = (vi32)rounded - (vi32)F(ROUNDER - 254), half = n >> 1;
   return x * (vf32)(half << 23) * (vf32)(n - half << 23);
+#endif
 }
 INLINE vf32 exp_f32(vf32 x) {
   x = below(F(89), above(F(-104), x));

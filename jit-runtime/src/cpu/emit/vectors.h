@@ -63,6 +63,8 @@ INLINE vi32 ramp_test(i64 first, i32 step) { return (i32)imax(imin(first, 1 << 3
 INLINE int all(vi32 mask) {
 #ifdef AVX2
   return __builtin_ia32_movmskps256((vf32)mask) == 255;
+#elif defined(AVX512)
+  return __builtin_ia32_cvtd2mask512(mask) == 0xffff;
 #else
   UNROLLED for (int half = W / 2; half; half /= 2) mask &= SHUFFLE(mask, mask, IOTA ^ half);
   return mask[0];
@@ -86,6 +88,11 @@ INLINE vf32 fmadd(vf32 a, vf32 b, vf32 c) {
 #ifdef AVX2
 #define above(a, b) __builtin_ia32_maxps256(a, b)
 #define below(a, b) __builtin_ia32_minps256(a, b)
+#elif defined(AVX512)
+/* gcc and clang give these builtins different names. */
+#define INSTRUCTION(name, a, b) ({ vf32 r_; __asm__(name " %2, %1, %0" : "=v"(r_) : "v"(a), "v"(b)); r_; })
+INLINE vf32 above(vf32 a, vf32 b) { return INSTRUCTION("vmaxps", a, b); }
+INLINE vf32 below(vf32 a, vf32 b) { return INSTRUCTION("vminps", a, b); }
 #else
 INLINE vf32 above(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
 INLINE vf32 below(vf32 a, vf32 b) { return select_f32(a < b, a, b); }

@@ -22,7 +22,7 @@ fn patches(kernel: &Kernel) -> [Expr; 2] {
 }
 
 impl Emitter<'_> {
-    pub(super) fn suits_winograd(&self, Convolution { x, w, window }: &Convolution) -> bool {
+    pub(super) fn suits_winograd(&self, Convolution { x, w, window, .. }: &Convolution) -> bool {
         let channels = w.shape[1].as_const().filter(|channels| *channels > 0 && channels % self.target.lanes == 0);
         (window.stride, window.dilation, window.padding, window.groups) == ([1; 2], [1; 2], [[0; 2]; 2], 1)
             && (x.dtype, w.dtype) == (DType::F32, DType::F32)

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::function::Function;
 use super::operations::{self, lane_type};
-use crate::dtype::DType;
+use crate::dtype::{DType, Scalar};
 use crate::expr::{Atom, Expr};
 use crate::graph::Binary;
 use crate::kernel::{Access, Axes, Code, Instr, Kernel, Store, Val};
@@ -197,6 +197,9 @@ impl<'a> Writer<'a> {
             Code::Binary(Binary::Add, sum, term) if let Some([a, b]) = self.factors(term) => {
                 format!("fmadd(v{}, v{}, v{})", a.0, b.0, sum.0)
             }
+            Code::Binary(Binary::Sub, a, b) if let Some(bits) = self.nibble(a).filter(|_| self.is_uniform(b)) => {
+                format!("nibble_less(v{}, v{})", bits.0, b.0)
+            }
             Code::Binary(op, a, b) => operations::binary(op, self.kernel.instr(a).dtype, a, b),
             Code::Select(condition, a, b) if self.is_uniform(condition) => {
                 format!("{} ? v{} : v{}", self.condition(condition), a.0, b.0)
@@ -214,6 +217,19 @@ impl<'a> Writer<'a> {
         };
         let inside = self.is_product && self.varies[term.index()] & self.kernel.reduced_axes() != 0;
         (inside && self.is_declared(a) && self.is_declared(b)).then_some([a, b])
+    }
+
+    /// The byte whose low four bits an f32 is, as packed weights are.
+    fn nibble(&self, val: Val) -> Option<Val> {
+        let instr = |val| self.kernel.instr(val);
+        let Code::Cast(DType::F32, whole) = instr(val).code else { return None };
+        let Instr { code: Code::Binary(op, byte, by), dtype: DType::U8 } = *instr(whole) else { return None };
+        let bits = match (op, &instr(by).code) {
+            (Binary::And, Code::Const(Scalar::Int(15))) => byte,
+            (Binary::Shr, Code::Const(Scalar::Int(4))) => whole,
+            _ => return None,
+        };
+        self.is_declared(bits).then_some(bits)
     }
 
     fn load(&mut self, from: &Access, mask: Option<Val>, live: Live) -> String {

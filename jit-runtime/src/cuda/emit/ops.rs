@@ -2,7 +2,7 @@
 
 use crate::dtype::{DType, Scalar};
 use crate::graph::{Binary, Reduction, Unary};
-use crate::kernel::{Code, Kernel};
+use crate::kernel::{Code, Instr, Kernel, Val};
 
 /// The type of an element in memory.
 pub(in crate::cuda) fn stored(dtype: DType) -> &'static str {
@@ -122,4 +122,12 @@ pub(super) fn rough_values(kernel: &Kernel) -> Vec<bool> {
         code.operands().iter().for_each(|operand| rough[operand.index()] &= passes_on);
     }
     rough
+}
+
+/// Whether it is an f32 less the greatest of its row.
+pub(super) fn is_below_peak(kernel: &Kernel, val: Val) -> bool {
+    let Instr { code: Code::Binary(Binary::Sub, x, peak), dtype: DType::F32 } = *kernel.instr(val) else {
+        return false;
+    };
+    kernel.instr(peak).code == Code::Reduce(Reduction::Max, x)
 }

@@ -153,6 +153,8 @@ template <class T> INLINE T gelu_tanh(T x) {
 
 // Within a few units of f32's last place, for values that end in a half type.
 INLINE f32 rough_exp(f32 x) { return ptx::ex2(x * 1.44269504f); }
+// For softmax, whose largest weight is 1, so that 0 will do for a subnormal one.
+INLINE f32 rough_weight(f32 x) { return ptx::ex2_ftz(x * 1.44269504f); }
 INLINE f32 rough_sigmoid(f32 x) { return ptx::rcp_ftz(1 + ptx::ex2_ftz(x * -1.44269504f)); }
 INLINE f32 rough_silu(f32 x) { return x * rough_sigmoid(x); }
 INLINE f32 rough_gelu_tanh(f32 x) { return x * ptx::rcp_ftz(1 + ptx::ex2_ftz(x * fmaf(x * x, -0.102943240f, -2.30220820f))); }

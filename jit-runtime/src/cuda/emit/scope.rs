@@ -8,6 +8,7 @@ use super::lanes::Laned;
 use super::ops::{self, held, literal, stored};
 use crate::dtype::DType;
 use crate::expr::{Atom, Expr};
+use crate::graph::Unary;
 use crate::kernel::{Code, Kernel, Store, Val};
 
 /// A set of the sides of a thread's box. Their loop variables are `r`, `u` and `l`.
@@ -190,6 +191,9 @@ impl<'a> Scope<'a> {
             Code::Load(from, mask) => {
                 let load = format!("load(b{} + {})", from.buffer.0, self.index(f, &from.index));
                 mask.map_or_else(|| load.clone(), |mask| format!("{} ? {load} : 0", self.name(mask)))
+            }
+            &Code::Unary(Unary::Exp, x) if self.is_rough(val) && ops::is_below_peak(kernel, x) => {
+                format!("rough_weight({})", self.name(x))
             }
             &Code::Unary(op, x) => ops::unary(op, dtype, &self.name(x), self.is_rough(val)),
             &Code::Binary(op, a, b) => ops::binary(op, kernel.instr(a).dtype, &self.name(a), &self.name(b)),

@@ -98,8 +98,10 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
     };
 
     let whole = Epilogue::of(kernel, dot).and_then(|Epilogue { to, addends, activation }| {
-        let addends: Vec<_> =
+        let mut addends: Vec<_> =
             addends.into_iter().map(|from| Some(squeezed(tensor(from)?, 4))).collect::<Option<_>>()?;
+        // cuDNN's precompiled engines add a residual first and a bias last.
+        addends.sort_by_key(|addend| [0, 2, 3].iter().all(|&axis| addend.shape[axis].is(1)));
         let known = activation.is_none_or(|op| op == Unary::Relu) && addends.len() <= 2;
         Some((tensor(to)?, addends, activation.is_some())).filter(|_| known)
     });
@@ -118,7 +120,9 @@ pub(super) fn convolution(request: Request, kernel: &Kernel, conv: &Convolution)
     candidates.extend(offers(request, "convolution, then a kernel", |rank, recipe| {
         let channels_last = conv.x.strides[1].is(1) && !conv.x.shape[1].is(1);
         let index = kernel.flat_index(if channels_last { &[0, 3, 4, 1, 2] } else { &[0, 1, 2, 3, 4] });
-        let to = Access { buffer: recipe.local(DType::F32, kernel.rows(), Home::Workspace), dtype: DType::F32, index };
+        // Modes A and B have no engine that takes a half type and gives f32.
+        let to =
+            Access { buffer: recipe.local(conv.result, kernel.rows(), Home::Workspace), dtype: conv.result, index };
         let out = tensor(&to).ok_or("its result has no strides")?;
         let alone = Kernel { stores: vec![Store { to: to.clone(), value: dot }], ..kernel.clone() }.pruned();
         write(&alone, &out, &[], false, Place { rank, leads }, recipe)?;
@@ -140,6 +144,11 @@ fn objection(request: Request, work: &Attention) -> Option<&'static str> {
         (!q.dtype.is_half() || out.dtype != q.dtype, "its attention takes and gives f16 or bf16"),
         (![q, k, v].into_iter().all(head), "its heads are dense, of a fixed size up to 256 that 8 divides"),
         (offset.is_some_and(|offset| offset != 0), "its causal mask starts at the first key"),
+        (options.scale.as_f64() <= 0.0, "its scale is positive"),
+        (
+            mask.iter().any(|mask| mask.dtype != DType::Bool && !mask.strides[3].is(1)),
+            "its mask is dense along the keys",
+        ),
         (!mask.iter().all(whole), "its mask has an element for each query and key"),
         (mask.iter().any(|mask| ![q.dtype, DType::Bool].contains(&mask.dtype)), "its mask has the queries' type"),
     ];

@@ -372,5 +372,9 @@ impl Writer {
 }
 
 fn exponential(scope: &Scope, sum: Val) -> &'static str {
-    if scope.is_rough(sum) && scope.laned.kernel.instr(sum).dtype == DType::F32 { "rough_exp" } else { "natural_exp" }
+    if scope.is_rough(sum) && scope.laned.kernel.instr(sum).dtype == DType::F32 {
+        "rough_weight"
+    } else {
+        "natural_exp"
+    }
 }

@@ -27,6 +27,11 @@ pub(super) trait Routine: Send + Sync {
     /// # Safety
     /// As `Loaded::launch`.
     unsafe fn enqueue(&self, values: Values<'_>, stream: usize) -> Result<bool>;
+
+    /// Whether it takes the host longer than the launch of a CUDA graph does.
+    fn is_slow_to_enqueue(&self) -> bool {
+        false
+    }
 }
 
 /// What one launch gives one call.
@@ -143,6 +148,10 @@ impl Prepared {
             scalars.push(scalar.eval(frame.symbols).ok_or_else(|| err!(Limit, "{scalar} overflows"))?);
         }
         work(Values { addresses: &addresses, scalars: &scalars })
+    }
+
+    pub fn is_slow_to_enqueue(&self) -> bool {
+        matches!(self.variants.first(), Some((_, Ready::Routine(routine))) if routine.is_slow_to_enqueue())
     }
 
     pub fn uses_library(&self) -> bool {

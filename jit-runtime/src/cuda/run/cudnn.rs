@@ -164,6 +164,10 @@ impl Loaded {
 }
 
 impl Routine for Loaded {
+    fn is_slow_to_enqueue(&self) -> bool {
+        true
+    }
+
     unsafe fn enqueue(&self, Values { addresses, scalars }: Values<'_>, stream: usize) -> Result<bool> {
         let problem = &self.call.problem;
         let (mut ids, mut pointers) = (SmallVec::<[i64; 8]>::new(), SmallVec::<[usize; 8]>::new());

@@ -228,6 +228,15 @@ impl Builder<'_> {
     /// cuDNN knows attention as this exact pattern of small operations.
     fn attention(&mut self, attention: &Attention) -> Result<()> {
         let Attention { q, k, v, mask, out, options } = attention;
+        // cuDNN plans these, but its kernels' bulk copies cannot make them, and PyTorch keeps them from it too.
+        for tensor in [q, k, v, out] {
+            if self.geometry(tensor, &ROW_MAJOR)?.1[..3].iter().any(|stride| stride % 8 != 0) {
+                return Err(err!(Argument, "its heads start on multiples of 16 bytes"));
+            }
+        }
+        if self.eval(&k.shape)?[2] == 1 {
+            return Err(err!(Argument, "it takes at least two keys"));
+        }
         let half = data_type(q.dtype)?;
         let (mut shape, mut strides) = self.geometry(k, &ROW_MAJOR)?;
         shape.swap(2, 3);

@@ -218,12 +218,13 @@ impl Loaded for Runner {
     unsafe fn launch(&self, range: Range<usize>, frame: Frame<'_>) -> Result<()> {
         let (context, stream) = (self.context, frame.stream.0);
         let _range = nvtx::Range::start(&self.range_name);
+        let is_worth_a_graph = range.len() >= MIN_CALLS || self.calls(&range).iter().any(Prepared::is_slow_to_enqueue);
         let launched = context.enqueue(stream, |capturing| {
             if capturing {
                 let memory: Vec<_> = frame.addresses.iter().filter_map(|&at| context.allocation_at(at)).collect();
                 context.pin(stream, Box::new((self.code.clone(), memory)))?;
             // SAFETY: the caller's promise.
-            } else if range.len() >= MIN_CALLS && unsafe { self.replay(&range, frame) }? {
+            } else if is_worth_a_graph && unsafe { self.replay(&range, frame) }? {
                 return Ok(());
             }
             self.calls(&range).iter().try_for_each(|call| {

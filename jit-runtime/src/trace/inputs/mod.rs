@@ -17,6 +17,7 @@ pub use sources::{Dyn, Input};
 
 use self::scope::{Declared, Place};
 use self::sources::Seen;
+use super::state::GraphId;
 use super::value::call;
 use super::{Graph, Value};
 use crate::dtype::DType;
@@ -91,7 +92,10 @@ impl Graph {
             None if dynamic && seen.own.is_some() => Free::all(layout),
             None => Free::NONE,
         };
-        let listed = same.iter().min_by_key(|listed| (!listed.writable, listed.free != usual));
+        // Without `run`, one tensor may stand for several arguments, and each input takes the next one's name.
+        let is_taken =
+            |listed: &Listed| !run && Scope::with(|scope| scope.known.contains_key(&self.key(listed, listed.free)));
+        let listed = same.iter().min_by_key(|listed| (!listed.writable, listed.free != usual, is_taken(listed)));
         // A key function may have freed axes of a tensor that the body sees bare.
         let free = listed.filter(|_| seen.axes.is_none()).map_or(usual, |listed| listed.free);
         let name = listed.map_or_else(|| format!("input{}", self.input_count()), |listed| listed.name.clone());
@@ -115,6 +119,11 @@ impl Graph {
         }))
     }
 
+    /// What an argument's input is known by. Two on one tensor would hide a write to one from reads of the other.
+    fn key(&self, listed: &Listed, free: Free) -> (GraphId, usize, Free) {
+        (self.id(), listed.slot, if listed.writable { Free::NONE } else { free })
+    }
+
     /// Declares an argument, unless the wrapper binds it and the graph has it already.
     #[track_caller]
     fn once(
@@ -125,8 +134,7 @@ impl Graph {
         unlisted: &str,
         declare: impl FnOnce() -> (Place, Value),
     ) -> Value {
-        // Two inputs on one tensor would hide a write to one from reads of the other.
-        let key = listed.map(|listed| (self.id(), listed.slot, if listed.writable { Free::NONE } else { free }));
+        let key = listed.map(|listed| self.key(listed, free));
         let known = Scope::with(|scope| scope.known.get(&key?).copied().filter(|_| scope.run));
         let declared = if known.is_some() { known } else { call(self.id(), "input", &[], |_| Ok(declare())) };
         let Some((place, value)) = declared else { return self.placeholder() };
