@@ -172,7 +172,7 @@ fn dynamic_sizes_that_disagree_are_both_named() {
     for device in devices() {
         let [a, b, longer] = [4, 4, 5].map(|size| counting([size], &device));
         assert_eq!(read(add(&a, &b)), [0.0, 2.0, 4.0, 6.0]);
-        refused(add(&a, &longer), &["4 and 5"]);
+        refused(add(&a, &longer), &["5 and 4"]);
         assert_eq!(read(add(&b, &a)), [0.0, 2.0, 4.0, 6.0]);
     }
 }
