@@ -20,7 +20,7 @@ pub struct Policy<R> {
     fail: fn(Error) -> R,
 }
 
-/// Chooses a [`Policy`] by method lookup: that of the first of the three types to which it derefs that suits `R`.
+/// Chooses a `Policy` by method lookup: that of the first of the three types to which it derefs that suits `R`.
 pub struct Returning<R>(Fallible<R>);
 /// For a `Result` of any error.
 pub struct Fallible<R>(Infallible<R>);
