@@ -26,7 +26,7 @@ fn sanitized(device: &str, filters: &[&str]) -> Option<(bool, String)> {
     let variables = [
         ("LD_PRELOAD", &*runtime),
         ("ASAN_OPTIONS", "detect_leaks=0"),
-        ("GPU_JIT_CC", "gcc -O0 -fsanitize=address"),
+        ("GPU_JIT_CC", "gcc -O1 -fsanitize=address"),
         ("GPU_JIT_TEST_DEVICES", device),
     ];
     Some(rerun(filters, &variables))

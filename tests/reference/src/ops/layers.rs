@@ -38,11 +38,17 @@ pub(super) fn apply(args: &Args) -> Option<Array> {
         "batch_norm" => {
             let (mean, variance, eps) = (by_channel(args, 1, x)??, by_channel(args, 2, x)??, args.float(7, 1e-5, wide));
             // It may be computed as `x * scale + shift`, where the two terms can cancel.
-            let normed = Array::zip(x.ty, [x, &mean, &variance], |[value, mean, variance]| {
+            let weight = by_channel(args, 3, x)?;
+            let mut normed = Array::zip(x.ty, [x, &mean, &variance], |[value, mean, variance]| {
                 let scale = rsqrt(variance.plus(eps, wide), wide);
                 value.times(scale, x.ty).minus(mean.times(scale, x.ty), x.ty)
             })?;
-            let result = affine(normed, by_channel(args, 3, x)?.as_ref(), by_channel(args, 4, x)?.as_ref())?;
+            // The weight is then part of both terms, so that an infinite one may give NaN, as in PyTorch.
+            if let Some(weight) = &weight {
+                let known = |[value, weight]: [Number; 2]| if weight.is_finite() { value } else { Unknown };
+                normed = Array::zip(x.ty, [&normed, weight], known)?;
+            }
+            let result = affine(normed, weight.as_ref(), by_channel(args, 4, x)?.as_ref())?;
             Some(result.map(result.ty, Number::signless))
         }
         "scaled_dot_product_attention" => attention(args),
@@ -146,6 +152,11 @@ fn einsum(equation: &str, operands: &[&Array]) -> Option<Array> {
     // A label of one operand alone is summed as by `sum`. Partial results may be stored, or summed first.
     let lone = |label: &u8| terms.iter().filter(|term| term.contains(label)).count() == 1;
     let ty = if summed.iter().any(lone) { ty.summed() } else { ty };
+    // An empty operand may be summed first, and its 0 then meets the others' infinities.
+    let is_wild = |operand: &&Array| operand.data.iter().any(|number| !number.is_finite());
+    if shape(&summed).contains(&0) && operands.iter().any(is_wild) {
+        return Some(Array::from_fn(ty, &shape(&kept), |_| Unknown));
+    }
     let mut at = [0; 128];
     Some(Array::from_fn(ty, &shape(&kept), |outer| {
         let mut sum = Sum::new(ty.wide());

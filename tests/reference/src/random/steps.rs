@@ -253,7 +253,10 @@ impl Generator {
         let (axis, start, end) =
             (self.axis(x)?, self.pick(&[0_i64, 0, 1, 2, -3]), self.pick(&[i64::MAX, i64::MAX, -1, 5]));
         let step = self.rng.usize(1..4);
-        self.call("slice", args![Value(x), axis, start, end, step])
+        let result = self.call("slice", args![Value(x), axis, start, end, step])?;
+        // A dynamic size stays dynamic, so it must not look fixed, or like one that broadcasts.
+        let [before, after] = [x, result].map(|value| self.shape(value)[axis]);
+        (fixed(before).is_some() || (fixed(after).is_none() && !after.contains(&1))).then_some(result)
     }
 
     fn rearrange(&mut self, x: usize) -> Option<usize> {
