@@ -179,10 +179,13 @@ impl Lowering<'_> {
             Op::Cat { axis } => return self.cat(node, axis, out),
             Op::Conv(ref window) => {
                 let (x, w) = (operand(0), operand(1));
-                Work::Conv(
-                    self.convolution(&x, &w, window, out),
-                    Box::new(Convolution { x, w, window: window.clone(), result: out.dtype }),
-                )
+                let kernel = self.convolution(&x, &w, window, out);
+                // Where every window lies in the padding, the image is not read, and no library may be given it.
+                if [&x, &w].iter().all(|tensor| kernel.loads().any(|from| from.buffer == tensor.buffer)) {
+                    Work::Conv(kernel, Box::new(Convolution { x, w, window: window.clone(), result: out.dtype }))
+                } else {
+                    Work::Fused(kernel)
+                }
             }
             Op::Attention(ref options) => {
                 let (q, k, v, mask) = (operand(0), operand(1), operand(2), (operands.len() > 3).then(|| operand(3)));

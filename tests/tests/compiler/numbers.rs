@@ -108,6 +108,27 @@ fn integer_division_never_traps() {
 }
 
 #[test]
+fn bytes_wrap_even_within_a_kernel() {
+    for device in devices() {
+        for (dtype, expected) in [(DType::U8, [200.0, 16.0, 156.0, 144.0]), (DType::I8, [-56.0, 16.0, -100.0, -112.0])]
+        {
+            let x = filled(&[19], dtype, &device, |_| 100.0);
+            let (_, results) = run([&x], |[x]| [x + x, x * x, -x, x << 2].map(|y| y.to_dtype(DType::F32)));
+            results.iter().zip(expected).for_each(|(result, expected)| assert_close(result, &[expected; 19]));
+        }
+    }
+}
+
+#[test]
+fn a_convolution_that_sees_only_padding_gives_its_bias() {
+    for device in devices() {
+        let [x, w] = [(); 2].map(|()| filled(&[1; 4], DType::F32, &device, |_| 3.0));
+        let (_, [y]) = run([&x, &w.constant()], |[x, w]| [(x + 1).conv2d(w, Conv::new().stride(3).padding(1)) + x]);
+        assert_close(&y, &[3.0]);
+    }
+}
+
+#[test]
 fn a_cast_rounds_even_within_a_kernel() {
     for device in devices() {
         let x = tensor(&[2049.0, 70000.0], [2], DType::F32, &device);
