@@ -128,6 +128,25 @@ fn a_convolution_that_sees_only_padding_gives_its_bias() {
     }
 }
 
+/// Generated code numbers its buffers and its axes, and no such name may be that of a type, as `i8` is.
+#[test]
+fn many_buffers_of_bools_and_many_axes_of_bytes() {
+    for device in devices() {
+        let flags: [_; 10] = std::array::from_fn(|at| filled(&[16], DType::Bool, &device, |i| (i == at).into()));
+        let (_, [any]) = run(flags.each_ref(), |flags| [flags.into_iter().reduce(|a, b| a | b).unwrap()]);
+        assert_eq!(values(&any), [&[1.0; 10][..], &[0.0; 6]].concat());
+
+        let x = filled(&[2; 10], DType::I8, &device, |i| (i % 100) as f64);
+        let (_, [y, largest]) = run([&x], |[x]| {
+            let y = -x.permute([9, 8, 7, 6, 5, 4, 3, 2, 1, 0]);
+            [y, x.topk(1, 0, true).0]
+        });
+        let reversed = |i: u16| -f64::from((i.reverse_bits() >> 6) % 100);
+        assert_eq!(values(&y), (0..1024).map(reversed).collect::<Vec<_>>());
+        assert_eq!(values(&largest), (0..512).map(|i| f64::from((i % 100).max((i + 512) % 100))).collect::<Vec<_>>());
+    }
+}
+
 #[test]
 fn a_cast_rounds_even_within_a_kernel() {
     for device in devices() {

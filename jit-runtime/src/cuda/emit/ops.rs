@@ -6,7 +6,7 @@ use crate::kernel::{Code, Instr, Kernel, Val};
 
 /// The type of an element in memory.
 pub(in crate::cuda) fn stored(dtype: DType) -> &'static str {
-    if dtype == DType::Bool { "b8" } else { dtype.name() }
+    if dtype == DType::Bool { "Flag" } else { dtype.name() }
 }
 
 /// The type of an element in a register.

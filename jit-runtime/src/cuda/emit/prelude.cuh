@@ -10,7 +10,7 @@ typedef float f32;
 typedef double f64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
-struct b8 { u8 bits; };
+struct Flag { u8 bits; };
 // Elements that move as one access, or as several of 16 bytes.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack { T at[N]; };
 #define INLINE static __device__ __forceinline__
@@ -73,11 +73,11 @@ INLINE f32 not_a_number() { return __uint_as_float(0x7fc00000); }
 
 // Between how a type is stored and how it is held.
 template <class T> INLINE T widen(T x) { return x; }
-INLINE bool widen(b8 x) { return x.bits != 0; }
+INLINE bool widen(Flag x) { return x.bits != 0; }
 INLINE f32 widen(f16 x) { return ptx::from_f16(x.bits); }
 INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 template <class T> INLINE T narrow(T, T x) { return x; }
-INLINE b8 narrow(b8, bool x) { return {x}; }
+INLINE Flag narrow(Flag, bool x) { return {x}; }
 INLINE f16 narrow(f16, f32 x) { return {ptx::to_f16(x)}; }
 INLINE bf16 narrow(bf16, f32 x) { return {ptx::to_bf16(x)}; }
 template <class T, int N> INLINE auto element(const Pack<T, N>& pack, int l) { return widen(pack.at[l]); }

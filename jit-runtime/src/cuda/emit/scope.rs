@@ -85,8 +85,8 @@ impl<'a> Scope<'a> {
         });
         for (place, &axis) in axes.iter().enumerate().rev() {
             self.axes[axis] = if kernel.extents[axis].is(1) { 0 } else { dims };
-            put!(f, "I {};", self.array(&format!("i{axis}"), self.axes[axis]));
-            let (name, extent) = (self.at(&format!("i{axis}"), self.axes[axis]), f.size(&kernel.extents[axis]));
+            put!(f, "I {};", self.array(&format!("axis{axis}"), self.axes[axis]));
+            let (name, extent) = (self.at(&format!("axis{axis}"), self.axes[axis]), f.size(&kernel.extents[axis]));
             statements += &match place {
                 0 => format!("{name} = rest;\n"),
                 _ => format!("{name} = plain_mod<U>(rest, {extent}), rest = plain_div<U>(rest, {extent});\n"),
@@ -135,7 +135,8 @@ impl<'a> Scope<'a> {
         f.index(expr, self.kernel().domain(), &|atom| match *atom {
             Atom::Val(val) => self.name(Val(val)),
             Atom::Axis(axis) if axis as usize == self.laned.lane_axis() => "(I)l".into(),
-            _ => self.at(&atom.to_string(), self.dims_of(&atom.clone().into())),
+            Atom::Axis(axis) => self.at(&format!("axis{axis}"), self.axes[axis as usize]),
+            _ => unreachable!("only axes and values are left to name"),
         })
     }
 

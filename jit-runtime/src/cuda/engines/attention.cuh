@@ -17,7 +17,7 @@ template <class T, class M, class O, class C> struct Problem {
 };
 
 template <class C> INLINE C masked(C score, const Unmasked*, i64) { return score; }
-template <class C> INLINE C masked(C score, const b8* row, i64 at) { return load(row + at) ? score : -infinity(); }
+template <class C> INLINE C masked(C score, const Flag* row, i64 at) { return load(row + at) ? score : -infinity(); }
 template <class C, class M> INLINE C masked(C score, const M* row, i64 at) { return score + (C)load(row + at); }
 template <bool ROUGH, class C> INLINE C weigh(C x) {
   if constexpr (ROUGH) return ptx::ex2_ftz(x * 1.44269504f);

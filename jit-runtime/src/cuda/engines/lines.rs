@@ -93,11 +93,11 @@ fn write(f: &mut Function, schedule: &Schedule, tensors: &[Strided], read: usize
     let steps = Expr::contiguous(others);
     for (axis, (size, step)) in others.iter().zip(&steps).enumerate() {
         let (size, step) = (f.size(size), f.size(step));
-        put!(f, "const I i{axis} = plain_mod<U>(plain_div<U>(line, {step}), {size});");
+        put!(f, "const I axis{axis} = plain_mod<U>(plain_div<U>(line, {step}), {size});");
     }
     for (place, Strided { buffer, dtype, offset, shape, strides }) in tensors.iter().enumerate() {
         let mut start = format!("b{} + {}", buffer.0, f.size(offset));
-        (0..others.len()).for_each(|axis| start += &format!(" + i{axis} * {}", f.size(&strides[axis])));
+        (0..others.len()).for_each(|axis| start += &format!(" + axis{axis} * {}", f.size(&strides[axis])));
         let (stride, length) = (f.size(&strides[others.len()]), f.size(&shape[others.len()]));
         let constant = if place < read { "const " } else { "" };
         put!(f, "const Line<{constant}{}> line{place} = {{{start}, {stride}, {length}}};", stored(*dtype));
