@@ -158,7 +158,16 @@ fn report(name: &str, program: Program, setup: Setup, device: &Device) -> String
 
 #[test]
 fn random_graphs_agree_with_the_evaluator() {
-    let (first, count) = (setting("GPU_JIT_TEST_SEED", 0), setting("GPU_JIT_TEST_GRAPHS", 3 * BATCH));
+    check_seeds(setting("GPU_JIT_TEST_SEED", 0), setting("GPU_JIT_TEST_GRAPHS", 3 * BATCH));
+}
+
+/// Its padding once crashed gcc 12, for AVX-512.
+#[test]
+fn a_seed_that_once_failed() {
+    check_seeds(3976, 1);
+}
+
+fn check_seeds(first: u64, count: u64) {
     let (mut faults, mut engines) = (0, BTreeMap::<String, usize>::new());
     for batch in first / BATCH..(first + count).div_ceil(BATCH) {
         let seeds = first.max(batch * BATCH)..(first + count).min((batch + 1) * BATCH);

@@ -201,7 +201,8 @@ impl<'a> Writer<'a> {
                 format!("nibble_less(v{}, v{})", bits.0, b.0)
             }
             Code::Binary(op, a, b) => operations::binary(op, self.kernel.instr(a).dtype, a, b),
-            Code::Select(condition, a, b) if self.is_uniform(condition) => {
+            // gcc 12 crashes on `test ? vector : 0`, where a mask costs only one instruction.
+            Code::Select(condition, a, b) if self.is_uniform(condition) && !self.is_zero(a) && !self.is_zero(b) => {
                 format!("{} ? v{} : v{}", self.condition(condition), a.0, b.0)
             }
             Code::Select(condition, a, b) => format!("select_{ty}(v{}, v{}, v{})", condition.0, a.0, b.0),
@@ -217,6 +218,10 @@ impl<'a> Writer<'a> {
         };
         let inside = self.is_product && self.varies[term.index()] & self.kernel.reduced_axes() != 0;
         (inside && self.is_declared(a) && self.is_declared(b)).then_some([a, b])
+    }
+
+    fn is_zero(&self, val: Val) -> bool {
+        matches!(self.kernel.instr(val).code, Code::Const(value) if value.as_f64() == 0.0)
     }
 
     /// The byte whose low four bits an f32 is, as packed weights are.
