@@ -96,7 +96,7 @@ fn counted(call: &mut Call) -> gpu_jit::Result<()> {
 fn instructions(case: usize, whole: bool) -> Result<u64> {
     let file = tempfile::NamedTempFile::new()?;
     let mut valgrind = Command::new("valgrind");
-    valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=hit::counted"]);
+    valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=hit::counted", "--zero-before=hit::counted"]);
     valgrind.args((!whole).then_some("--toggle-collect=gpu_jit::cache::run::execute"));
     valgrind.arg(format!("--callgrind-out-file={}", file.path().display()));
     let status = valgrind.arg(env::current_exe()?).arg(case.to_string()).status().context("cannot run valgrind")?;

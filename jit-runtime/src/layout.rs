@@ -176,7 +176,8 @@ impl Layout {
     /// Stands for the value only while a handle to it is held.
     #[inline]
     pub fn address(&self) -> usize {
-        Arc::as_ptr(&self.0) as usize
+        // Less the counts that come before the value, it is what the handle holds, and takes no arithmetic.
+        Arc::as_ptr(&self.0) as usize - 2 * size_of::<usize>()
     }
 
     /// The value, to change and intern again.

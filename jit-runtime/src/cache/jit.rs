@@ -118,7 +118,9 @@ impl Function {
 #[inline]
 fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
     let Compiled { plan, wiring } = Compiled::<R::Values>::of(shared);
-    Ok((plan.clone(), arranged(&wiring.values, &wiring.uids)))
+    // The plan comes last, so that nothing which can fail has to drop it.
+    let uids = arranged(&wiring.values, &wiring.uids);
+    Ok((plan.clone(), uids))
 }
 
 #[cold]

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -38,9 +38,10 @@ pub(super) const DEFAULT_CAPACITY: usize = 256;
 /// Threads past this many share shards, which costs only time.
 const SHARDS: usize = 64;
 
+/// Its lock has no poison to look for, which makes a hit shorter.
 #[derive(Default)]
 #[repr(align(128))]
-struct Shard(Mutex<Front>);
+struct Shard(parking_lot::Mutex<Front>);
 
 #[derive(Default)]
 struct Front {
@@ -90,13 +91,13 @@ impl Store {
     }
 
     #[inline(always)]
-    fn front(&self) -> MutexGuard<'_, Front> {
+    fn front(&self) -> parking_lot::MutexGuard<'_, Front> {
         static THREADS: AtomicUsize = AtomicUsize::new(1);
         thread_local!(static NUMBER: Cell<usize> = const { Cell::new(0) });
         if NUMBER.get() == 0 {
             NUMBER.set(THREADS.fetch_add(1, Ordering::Relaxed));
         }
-        lock(&self.shards[NUMBER.get() % SHARDS].0)
+        self.shards[NUMBER.get() % SHARDS].0.lock()
     }
 
     /// Looks `key` up, and counts a hit. `read` runs under a lock, so it only clones handles.
@@ -215,7 +216,7 @@ impl Store {
     fn remove(&self, state: &mut State, key: &Key, removed: &mut Vec<Entry>) {
         removed.extend(state.entries.remove(key));
         for shard in &self.shards {
-            let mut front = lock(&shard.0);
+            let mut front = shard.0.lock();
             front.values.remove(key);
             front.newest.take_if(|newest| *newest.0 == *key);
         }
@@ -231,7 +232,7 @@ impl Store {
 
     pub fn counts(&self) -> Counts {
         let mut counts = lock(&self.state).counts;
-        counts.hits += self.shards.iter().map(|shard| lock(&shard.0).hits).sum::<u64>();
+        counts.hits += self.shards.iter().map(|shard| shard.0.lock().hits).sum::<u64>();
         counts
     }
 
