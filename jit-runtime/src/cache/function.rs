@@ -47,10 +47,11 @@ impl Function {
     }
 
     /// `Marker` is a closure in the function, so it has one type for each instantiation, and is named after it.
+    /// With `Kept`, the type of its entries, it makes the instance.
     #[inline]
-    pub(super) fn call<Marker>(&'static self) -> Call {
+    pub(super) fn call<Marker, Kept>(&'static self) -> Call {
         let register = || registry::register(function_name(type_name::<Marker>()), self.settings.capacity);
-        let (store, instance) = (self.store.get_or_init(register), typeid::of::<Marker>());
+        let (store, instance) = (self.store.get_or_init(register), typeid::of::<(Marker, Kept)>());
         Call { settings: &self.settings, store, instance, missed: verify::is_on(), described: None }
     }
 }
@@ -86,7 +87,13 @@ pub(super) struct Call {
 impl Call {
     #[inline(always)]
     pub fn key<'a>(&self) -> Walk<'a> {
-        Walk::new(self.instance, self.settings.dynamic, self.missed)
+        Walk::new(self.settings.dynamic, self.missed)
+    }
+
+    /// Ends the key with the instance, before any lookup. So an entry that it finds has that instance's type.
+    #[inline(always)]
+    pub fn seal(&self, walk: &mut Walk<'_>) {
+        walk.key.instance = self.instance;
     }
 
     /// Takes the walk of a call that found nothing.

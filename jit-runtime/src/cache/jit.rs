@@ -103,7 +103,7 @@ impl Call {
 /// is behind a pointer, so that a wrong result type is one compile error, and not one for each method.
 pub struct PlanCall<R, O> {
     call: Call,
-    found: fn(&Shared) -> O,
+    found: unsafe fn(&Shared) -> O,
     offer: fn(&mut Call, Body<R>) -> Option<O>,
 }
 
@@ -111,13 +111,17 @@ impl Function {
     /// Starts a call that gives a plan.
     #[inline]
     pub fn plan<R: Outcome, Marker>(&'static self, _: Marker) -> PlanCall<R, Planned<R>> {
-        PlanCall { call: self.call::<Marker>(), found: found::<R>, offer: offer::<R> }
+        PlanCall { call: self.call::<Marker, Compiled<R::Values>>(), found: found::<R>, offer: offer::<R> }
     }
 }
 
+/// # Safety
+/// The entry is a `Compiled<R::Values>`.
 #[inline]
-fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
-    let Compiled { plan, wiring } = Compiled::<R::Values>::of(shared);
+unsafe fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
+    debug_assert!((&**shared as &dyn Any).is::<Compiled<R::Values>>());
+    // SAFETY: the caller's promise.
+    let Compiled { plan, wiring } = unsafe { &*Arc::as_ptr(shared).cast::<Compiled<R::Values>>() };
     // The plan comes last, so that nothing which can fail has to drop it.
     let uids = arranged(&wiring.values, &wiring.uids);
     Ok((plan.clone(), uids))
@@ -126,7 +130,9 @@ fn found<R: Outcome>(shared: &Shared) -> Planned<R> {
 #[cold]
 fn offer<R: Outcome>(call: &mut Call, body: Body<R>) -> Option<Planned<R>> {
     let described = call.described.take()?.map_err(R::Error::from);
-    Some(described.and_then(|described| found::<R>(&call.compiled(&described, false, body)?)))
+    let shared = described.and_then(|described| call.compiled(&described, false, body));
+    // SAFETY: the key's instance holds that type, and only this function stores under it.
+    Some(shared.and_then(|shared| unsafe { found::<R>(&shared) }))
 }
 
 impl<R, O> PlanCall<R, O> {
@@ -138,9 +144,12 @@ impl<R, O> PlanCall<R, O> {
 
     /// Ends the walk, and the call if it is a hit.
     #[inline(always)]
-    pub fn find(&mut self, walk: Walk<'_>) -> Option<O> {
+    pub fn find(&mut self, mut walk: Walk<'_>) -> Option<O> {
+        self.call.seal(&mut walk);
+        // SAFETY: the key's instance holds the type that `found` needs, and only `offer` stores under it.
+        let read = |shared: &Shared| unsafe { (self.found)(shared) };
         if !self.call.missed
-            && let found @ Some(_) = self.call.store.get(&walk.key, self.found)
+            && let found @ Some(_) = self.call.store.get(&walk.key, read)
         {
             walk.end();
             return found;

@@ -100,15 +100,19 @@ impl<V: Clone + Send + Sync + 'static> Cache<V> {
     }
 
     fn find(&self, key: &(impl CacheKey + ?Sized)) -> Option<V> {
-        let mut walk = Walk::new(TypeId::of::<()>(), false, false);
-        walk.field("key", key);
+        let walk = walk(key, false);
         walk.reveal_sizes();
         self.store.get(&walk.key, Shared::clone).as_ref().map(Plain::read)
     }
 }
 
 fn describe(key: &(impl CacheKey + ?Sized)) -> Result<Described> {
-    let mut walk = Walk::new(TypeId::of::<()>(), false, true);
+    walk(key, true).described()
+}
+
+fn walk(key: &(impl CacheKey + ?Sized), described: bool) -> Walk<'_> {
+    let mut walk = Walk::new(false, described);
     walk.field("key", key);
-    walk.described()
+    walk.key.instance = TypeId::of::<()>();
+    walk
 }

@@ -34,7 +34,12 @@ impl Function {
     /// Starts a call that gives tensors.
     #[inline]
     pub fn run<R: Outcome, T: Output, Marker>(&'static self, _: Marker) -> RunCall<R, Computed<R, T>> {
-        RunCall { call: self.call::<Marker>(), built: None, finish: finish::<R, T>, compile: compile::<R, T> }
+        RunCall {
+            call: self.call::<Marker, Compile<R, T>>(),
+            built: None,
+            finish: finish::<R, T>,
+            compile: compile::<R, T>,
+        }
     }
 }
 
@@ -59,6 +64,7 @@ impl<R, O> RunCall<R, O> {
     #[inline(always)]
     pub fn find(&mut self, mut walk: Walk<'_>) -> Option<O> {
         walk.write_aliases();
+        self.call.seal(&mut walk);
         let found = if self.call.missed {
             self.just_built(&walk)
         } else {

@@ -86,7 +86,7 @@ impl Function {
     /// Starts a call that gives any value.
     #[inline]
     pub fn value<R, Marker>(&'static self, _: Marker, policy: Policy<R>) -> ValueCall<R> {
-        ValueCall(self.call::<Marker>(), policy)
+        ValueCall(self.call::<Marker, Policy<R>>(), policy)
     }
 }
 
@@ -99,7 +99,8 @@ impl<R> ValueCall<R> {
 
     /// Ends the walk, and the call if it is a hit.
     #[inline]
-    pub fn find(&mut self, walk: Walk<'_>) -> Option<R> {
+    pub fn find(&mut self, mut walk: Walk<'_>) -> Option<R> {
+        self.0.seal(&mut walk);
         walk.reveal_sizes();
         if !self.0.missed
             && let Some(shared) = self.0.store.get(&walk.key, Shared::clone)

@@ -1,6 +1,5 @@
 //! Each thread reuses its own writers, so that a hit allocates nothing.
 
-use std::any::TypeId;
 use std::cell::{Cell, RefCell};
 use std::mem::{ManuallyDrop, transmute};
 use std::ops::{Deref, DerefMut};
@@ -24,30 +23,29 @@ pub struct Walk<'a>(ManuallyDrop<Box<KeyWriter<'a>>>);
 
 impl<'a> Walk<'a> {
     #[inline(always)]
-    pub(crate) fn new(instance: TypeId, dynamic: bool, described: bool) -> Self {
+    pub(crate) fn new(dynamic: bool, described: bool) -> Self {
         #[inline(never)]
-        fn special<'a>(instance: TypeId, dynamic: bool, described: bool) -> Walk<'a> {
-            Walk::start(instance, if dynamic { Freedom::All } else { Freedom::None }, described.then(Box::default))
+        fn special<'a>(dynamic: bool, described: bool) -> Walk<'a> {
+            Walk::start(if dynamic { Freedom::All } else { Freedom::None }, described.then(Box::default))
         }
-        if dynamic | described { special(instance, dynamic, described) } else { Self::plain(instance) }
+        if dynamic | described { special(dynamic, described) } else { Self::plain() }
     }
 
-    pub(super) fn start(instance: TypeId, freedom: Freedom, notes: Option<Box<Notes>>) -> Self {
-        let mut walk = Self::plain(instance);
+    pub(super) fn start(freedom: Freedom, notes: Option<Box<Notes>>) -> Self {
+        let mut walk = Self::plain();
         walk.plain = notes.is_none() && matches!(freedom, Freedom::None);
         (walk.freedom, walk.notes) = (freedom, notes);
         walk
     }
 
     #[inline(always)]
-    fn plain(instance: TypeId) -> Self {
+    fn plain() -> Self {
         #[cold]
         fn another() -> Spare {
             let spare = OTHERS.try_with(|others| others.borrow_mut().pop());
             spare.ok().flatten().unwrap_or_else(|| Box::new(KeyWriter::empty()))
         }
-        let mut writer = FIRST.try_with(Cell::take).ok().flatten().unwrap_or_else(another);
-        writer.key.instance = instance;
+        let writer = FIRST.try_with(Cell::take).ok().flatten().unwrap_or_else(another);
         // SAFETY: a spare writer holds no borrow, so it has any lifetime.
         Self(ManuallyDrop::new(unsafe { transmute::<Spare, Box<KeyWriter<'a>>>(writer) }))
     }

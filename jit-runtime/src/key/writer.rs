@@ -18,7 +18,7 @@ use crate::trace::inputs::Listed;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     /// The instantiation of the function that it is for.
-    pub(super) instance: TypeId,
+    pub instance: TypeId,
     pub(super) words: Vec<u64>,
     /// One for each tag that stands for a type, unless it says that it repeats the last.
     types: Vec<TypeId>,
@@ -147,7 +147,7 @@ impl<'a> KeyWriter<'a> {
 
     /// Writes a part that was computed for the purpose. `g.input` can find a [`Tensor`] in it, but no foreign one.
     pub fn temporary<T: CacheKey + ?Sized>(&mut self, name: &str, value: &T) {
-        let mut inner = Walk::start(self.key.instance, self.freedom, self.notes.take());
+        let mut inner = Walk::start(self.freedom, self.notes.take());
         (inner.nested, inner.last_type) = (true, self.last_type);
         inner.field(name, value);
         (inner.nested, self.last_type) = (false, inner.last_type);
