@@ -47,7 +47,7 @@ impl Function {
     }
 
     /// `Marker` is a closure in the function, so it has one type for each instantiation, and is named after it.
-    /// With `Kept`, the type of its entries, it makes the instance.
+    /// With `Kept`, a type that fixes the type of its entries, it makes the instance.
     #[inline]
     pub(super) fn call<Marker, Kept>(&'static self) -> Call {
         let register = || registry::register(function_name(type_name::<Marker>()), self.settings.capacity);

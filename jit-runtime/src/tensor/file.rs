@@ -134,7 +134,23 @@ impl Safetensors {
 
     /// The file that `save` would write.
     pub(crate) fn to_bytes<'a, N: AsRef<str>>(tensors: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Vec<u8>> {
-        serialize(tensors)
+        let mut copies = BTreeMap::new();
+        for (name, tensor) in tensors {
+            if name.as_ref() == "__metadata__" {
+                return Err(err!(Argument, "the format reserves the name `__metadata__`"));
+            }
+            if copies.insert(name.as_ref().to_owned(), (tensor, tensor.to_bytes()?)).is_some() {
+                return Err(err!(Argument, "two tensors are named `{}`", name.as_ref()));
+            }
+        }
+        let views = copies.iter().map(|(name, (tensor, bytes))| {
+            let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed").0;
+            Ok((name, TensorView::new(dtype, tensor.layout.shape.to_vec(), bytes)?))
+        });
+        views
+            .collect::<Result<Vec<_>, _>>()
+            .and_then(|views| safetensors::serialize(views, None))
+            .map_err(|error| err!(Io, "{error}"))
     }
 
     /// A file that has been read from `path`.
@@ -173,26 +189,6 @@ fn copy_in(mut from: impl Read, length: usize) -> std::io::Result<Mmap> {
     let mut bytes = MmapMut::map_anon(length)?;
     from.read_exact(&mut bytes)?;
     bytes.make_read_only()
-}
-
-fn serialize<'a, N: AsRef<str>>(tensors: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Vec<u8>> {
-    let mut copies = BTreeMap::new();
-    for (name, tensor) in tensors {
-        if name.as_ref() == "__metadata__" {
-            return Err(err!(Argument, "the format reserves the name `__metadata__`"));
-        }
-        if copies.insert(name.as_ref().to_owned(), (tensor, tensor.to_bytes()?)).is_some() {
-            return Err(err!(Argument, "two tensors are named `{}`", name.as_ref()));
-        }
-    }
-    let views = copies.iter().map(|(name, (tensor, bytes))| {
-        let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed").0;
-        Ok((name, TensorView::new(dtype, tensor.layout.shape.to_vec(), bytes)?))
-    });
-    views
-        .collect::<Result<Vec<_>, _>>()
-        .and_then(|views| safetensors::serialize(views, None))
-        .map_err(|error| err!(Io, "{error}"))
 }
 
 impl fmt::Debug for Safetensors {

@@ -20,7 +20,7 @@ template <class C> INLINE C masked(C score, const Unmasked*, i64) { return score
 template <class C> INLINE C masked(C score, const Flag* row, i64 at) { return load(row + at) ? score : -infinity(); }
 template <class C, class M> INLINE C masked(C score, const M* row, i64 at) { return score + (C)load(row + at); }
 template <bool ROUGH, class C> INLINE C weigh(C x) {
-  if constexpr (ROUGH) return ptx::ex2_ftz(x * 1.44269504f);
+  if constexpr (ROUGH) return rough_weight(x);
   else return natural_exp(x);
 }
 // What a running softmax takes from its scores: the greatest so far, or 0 while it has seen nothing.
